@@ -1,0 +1,1 @@
+"""The problem as solvers see it, and the certificate of its solution."""
