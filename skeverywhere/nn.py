@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sized
-from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from skeverywhere._core.dual_step import dual_step, round_down
 __all__ = ["IndexedDataset", "PointwiseConstraint"]
 
 _FORMAT_VERSION = 1
+_Number = int | float | np.integer | np.floating
 
 
 class PointwiseConstraint(torch.nn.Module):
@@ -97,13 +97,15 @@ class PointwiseConstraint(torch.nn.Module):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        if not (isinstance(n_samples, Integral) and n_samples >= 1):
+        if not (isinstance(n_samples, int | np.integer) and n_samples >= 1):
             raise ValueError(f"n_samples must be an integer >= 1, got {n_samples!r}.")
-        if not (isinstance(gamma, Real) and gamma >= 0):
+        if not (isinstance(gamma, _Number) and gamma >= 0):
             raise ValueError(f"gamma must be a number >= 0, or inf, got {gamma!r}.")
-        if step_size != "auto" and not (isinstance(step_size, Real) and 0 < step_size < math.inf):
+        if step_size != "auto" and not (
+            isinstance(step_size, _Number) and 0 < step_size < math.inf
+        ):
             raise ValueError(f'step_size must be "auto" or a finite number > 0, got {step_size!r}.')
-        if not (isinstance(warmup, Integral) and warmup >= 0):
+        if not (isinstance(warmup, int | np.integer) and warmup >= 0):
             raise ValueError(f"warmup must be a number of rows, an integer >= 0, got {warmup!r}.")
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(
@@ -159,7 +161,7 @@ class PointwiseConstraint(torch.nn.Module):
             if len(all_index):
                 self._step(_mean_by_row(all_losses, all_index), all_index)
         # A free row has λ = 0 and c = inf, and their product would be NaN.
-        excess = losses - self._tolerance_of(index).nan_to_num(posinf=0.0).expand_as(losses)
+        excess = losses - _take(self.tolerance, index).nan_to_num(posinf=0.0).expand_as(losses)
         return (self.dual_coef.index_select(0, index) * excess).sum() / max(len(index), 1)
 
     def _step(self, losses: Tensor, index: Tensor) -> Tensor:
@@ -169,29 +171,30 @@ class PointwiseConstraint(torch.nn.Module):
         for the device. ``losses`` and ``index`` (int64, in range, not empty) have shape
         (batch_size,) and the module's device. Repeats of an index must have equal losses.
         """
-        dual_coef, mean_loss = self.dual_coef, self.mean_loss
-        losses = losses.detach().to(dual_coef.dtype)
-        batch_size = losses.shape[0]
+        # Module's own attribute lookup and assignment cost as much as several tensor operations.
+        buffers: dict[str, Any] = self._buffers
+        dual_coef, mean_loss = buffers["dual_coef"], buffers["mean_loss"]
         warming_up = self.rows_seen < self.warmup
-        self.rows_seen += batch_size
+        batch_size = losses.shape[0]
+        vars(self)["rows_seen"] += batch_size
 
+        losses = losses.detach()
+        if losses.dtype != dual_coef.dtype:
+            losses = losses.to(dual_coef.dtype)
         # A plain mean through the first epoch, and then a moving one that spans an epoch.
-        weight = min(1.0, batch_size / min(self.rows_seen, self.n_samples))
-        magnitude = losses.abs()
-        mean_loss.lerp_(magnitude.where(magnitude < math.inf, mean_loss).mean(), weight)
+        span = max(min(self.rows_seen, self.n_samples), batch_size)
+        deviation = losses.abs().sub_(mean_loss).nan_to_num_(0.0, 0.0, 0.0)
+        mean_loss.add_(deviation.sum(), alpha=1 / span)
 
         multipliers = dual_coef.index_select(0, index)
         if warming_up:
             return multipliers
+        tolerance = _take(buffers["tolerance"], index)
         multipliers = dual_step(
-            multipliers, losses, self._tolerance_of(index), self._cap, mean_loss, self.step_size
+            multipliers, losses, tolerance, self._cap, mean_loss, self.step_size
         )
         dual_coef.index_copy_(0, index, multipliers)
         return multipliers
-
-    def _tolerance_of(self, index: Tensor) -> Tensor:
-        tolerance = self.tolerance
-        return tolerance.index_select(0, index) if tolerance.ndim else tolerance
 
     def _check_batch(self, losses: Tensor, index: ArrayLike | Tensor) -> Tensor:
         """Refuse a batch that would update the wrong rows; return ``index`` on the device."""
@@ -330,6 +333,11 @@ def _check_tolerance(tolerance: ArrayLike | Tensor, n_samples: int, dtype: torch
     if (rounded.isinf() & exact.isfinite()).any():
         raise ValueError(f"tolerance is too large for {dtype}. Pass dtype=torch.float64.")
     return rounded
+
+
+def _take(tolerance: Tensor, index: Tensor) -> Tensor:
+    """Return the tolerances of the rows in ``index``, or the one that all rows share."""
+    return tolerance.index_select(0, index) if tolerance.ndim else tolerance
 
 
 def _mean_by_row(losses: Tensor, index: Tensor) -> Tensor:
