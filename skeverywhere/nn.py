@@ -277,8 +277,7 @@ class PointwiseConstraint(torch.nn.Module):
 
     def extra_repr(self) -> str:
         """Describe the parameters in ``repr``."""
-        tolerance = "per row" if self.tolerance.ndim else f"{self.tolerance:g}"
-        return f"n_samples={self.n_samples}, tolerance={tolerance}, gamma={self.gamma:g}"
+        return f"n_samples={self.n_samples}, gamma={self.gamma:g}, step_size={self.step_size!r}"
 
 
 class IndexedDataset(Dataset):
