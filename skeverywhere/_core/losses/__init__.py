@@ -1,0 +1,1 @@
+"""Losses of one row. Outputs `z` always have shape (n_rows, n_outputs)."""

@@ -1,0 +1,120 @@
+"""What a loss offers: a value to every solver, and more structure to the exact one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FAR = 1e150  # Stands for infinity where it would be multiplied by zero.
+
+
+def row_sum(values: Tensor) -> Tensor:
+    """Sum each row into a column, at no cost where there is one output."""
+    return values if values.shape[1] == 1 else values.sum(dim=1, keepdim=True)
+
+
+class RowLoss(ABC):
+    """A loss ℓ(z, target) of each row, and the error that a user's tolerance refers to."""
+
+    convex = False
+    resolution = 0.0  # Absolute rounding error of a value near zero.
+
+    @abstractmethod
+    def value(self, z: Tensor, target: Tensor) -> Tensor:
+        """Return ℓ, of shape (n_rows,)."""
+
+    def error(self, z: Tensor, target: Tensor) -> Tensor:
+        """Return the error in the tolerance's units, of shape (n_rows,)."""
+        return self.value(z, target)
+
+    def threshold(self, tolerance: Tensor) -> Tensor:
+        """Return the loss c of a row whose error equals its tolerance."""
+        return tolerance
+
+
+class Curvature(NamedTuple):
+    """Each row's Hessian: `scale`·I, or `scale`·(diag(p) − ppᵀ) for `probabilities` p."""
+
+    scale: Tensor  # (n_rows, 1)
+    probabilities: Tensor | None = None  # (n_rows, n_outputs)
+
+    def times(self, direction: Tensor) -> Tensor:
+        p = self.probabilities
+        if p is None:
+            return self.scale * direction
+        return (direction - row_sum(p * direction)).mul_(p).mul_(self.scale)
+
+    def subset(self, index: Tensor | slice) -> "Curvature":
+        p = self.probabilities
+        return Curvature(self.scale[index], None if p is None else p[index])
+
+    def diagonal(self) -> Tensor:
+        p = self.probabilities
+        return self.scale if p is None else self.scale * p * (1 - p)
+
+
+class Expansion(NamedTuple):
+    """A loss to second order around the outputs of each row."""
+
+    value: Tensor  # (n_rows, 1)
+    gradient: Tensor  # (n_rows, n_outputs)
+    curvature: Curvature
+
+
+class SmoothLoss(RowLoss):
+    """A convex loss with a continuous gradient."""
+
+    convex = True
+
+    @abstractmethod
+    def expand(self, z: Tensor, target: Tensor) -> Expansion:
+        """Return the value, the gradient and the curvature."""
+
+    @abstractmethod
+    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        """Tilt the tangent at `z`, and lower it until it is under the loss everywhere.
+
+        Returns the nearest `change` of slope for which that is possible, and the drop, of shape
+        (n_rows, 1). The drop is the Fenchel–Young gap ℓ(z) + ℓ*(q) − q·z at q = ∇ℓ(z) + change.
+        """
+
+
+class PolyhedralLoss(RowLoss):
+    """The largest of a few affine pieces."""
+
+    convex = True
+
+    @abstractmethod
+    def linear(self, z: Tensor, target: Tensor) -> Tensor:
+        """Return the linear part of the pieces, of shape (n_rows, n_pieces)."""
+
+    @abstractmethod
+    def slope(self, mixture: Tensor, target: Tensor) -> Tensor:
+        """Return the gradient of a weighted sum of the pieces: the adjoint of `linear`."""
+
+    def pieces(self, z: Tensor, target: Tensor) -> Tensor:
+        return self.linear(z, target)
+
+    def value(self, z: Tensor, target: Tensor) -> Tensor:
+        return self.pieces(z, target).amax(dim=1)
+
+
+@dataclass(frozen=True)
+class CallableLoss(RowLoss):
+    """A user's function `(output, y) -> one loss per row`. A lone output has shape (n_rows,)."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def value(self, z: Tensor, target: Tensor) -> Tensor:
+        losses = self.function(z.squeeze(1), target.squeeze(1))
+        if not torch.is_tensor(losses) or losses.shape != (len(z),):
+            name = getattr(self.function, "__name__", type(self.function).__name__)
+            got = f"shape {tuple(losses.shape)}" if torch.is_tensor(losses) else type(losses)
+            raise ValueError(
+                f"{name} must return a torch tensor with one value per row, of shape ({len(z)},); "
+                f"got {got}. With a torch loss, pass reduction='none'."
+            )
+        return losses

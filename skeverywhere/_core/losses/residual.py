@@ -1,0 +1,116 @@
+"""Losses of the residual r = z − target."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from skeverywhere._core.losses.base import Curvature, Expansion, PolyhedralLoss, SmoothLoss, row_sum
+
+SIGNS = {"both": (1.0, -1.0), "over": (1.0,), "under": (-1.0,)}
+
+
+@dataclass(frozen=True)
+class SquaredError(SmoothLoss):
+    """ℓ = ‖r‖², with the error ‖r‖."""
+
+    def on_side(self, side: str) -> SmoothLoss:
+        return self if side == "both" else HuberError(math.inf, side)
+
+    def residual(self, z: Tensor, target: Tensor) -> Tensor:
+        return z - target
+
+    def value(self, z: Tensor, target: Tensor) -> Tensor:
+        return row_sum(self.residual(z, target).square()).squeeze(1)
+
+    def error(self, z: Tensor, target: Tensor) -> Tensor:
+        r = self.residual(z, target)
+        return r.squeeze(1).abs() if r.shape[1] == 1 else torch.linalg.vector_norm(r, dim=1)
+
+    def threshold(self, tolerance: Tensor) -> Tensor:
+        return tolerance.square()
+
+    def expand(self, z: Tensor, target: Tensor) -> Expansion:
+        r = self.residual(z, target)
+        two = r.new_full((1, 1), 2.0).expand(r.shape[0], 1)
+        return Expansion(row_sum(r * r), r.add_(r), Curvature(two))
+
+    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        return change, row_sum(change * change).div_(4)
+
+
+@dataclass(frozen=True)
+class LogitDistance(SquaredError):
+    """ℓ = ‖r − mean(r)‖²: adding a constant to every logit changes no probability."""
+
+    def residual(self, z: Tensor, target: Tensor) -> Tensor:
+        r = z - target
+        return r - r.mean(dim=1, keepdim=True)
+
+
+@dataclass(frozen=True)
+class HuberError(SmoothLoss):
+    """ℓ = r² up to |r| = delta and 2·delta·|r| − delta² beyond; zero on a side that is left free.
+
+    With u the residual clipped to the quadratic range, all of these are ℓ = u·(2r − u).
+    """
+
+    delta: float
+    side: str = "both"
+
+    def on_side(self, side: str) -> Self:
+        return type(self)(self.delta, side)
+
+    def _clip(self, r: Tensor) -> Tensor:
+        lower = 0.0 if self.side == "over" else -self.delta
+        return r.clamp(lower, 0.0 if self.side == "under" else self.delta)
+
+    @staticmethod
+    def _loss(r: Tensor, clipped: Tensor) -> Tensor:
+        return clipped * (2 * r - clipped)
+
+    def value(self, z: Tensor, target: Tensor) -> Tensor:
+        r = (z - target).squeeze(1)
+        return self._loss(r, self._clip(r))
+
+    def error(self, z: Tensor, target: Tensor) -> Tensor:
+        return AbsoluteError(self.side).value(z, target)
+
+    def threshold(self, tolerance: Tensor) -> Tensor:
+        loss = self._loss(tolerance, tolerance.clamp(max=self.delta))
+        return torch.where(tolerance.isinf(), tolerance, loss)
+
+    def expand(self, z: Tensor, target: Tensor) -> Expansion:
+        r = z - target
+        clipped = self._clip(r)
+        quadratic = (r == clipped).to(r.dtype)
+        return Expansion(self._loss(r, clipped), 2 * clipped, Curvature(quadratic.mul_(2)))
+
+    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        r = z - target
+        clipped = self._clip(r)
+        shift = self._clip(clipped + change / 2) - clipped
+        return 2 * shift, shift * (shift + 2 * (clipped - r))
+
+
+@dataclass(frozen=True)
+class AbsoluteError(PolyhedralLoss):
+    """ℓ = |r| = max(r, −r). On one side it keeps one piece, and is negative where there is room."""
+
+    side: str = "both"
+
+    def on_side(self, side: str) -> Self:
+        return type(self)(side)
+
+    def linear(self, z: Tensor, target: Tensor) -> Tensor:
+        return torch.cat([z if sign > 0 else -z for sign in SIGNS[self.side]], dim=1)
+
+    def slope(self, mixture: Tensor, target: Tensor) -> Tensor:
+        if self.side == "both":
+            return mixture[:, :1] - mixture[:, 1:]
+        return SIGNS[self.side][0] * mixture
+
+    def pieces(self, z: Tensor, target: Tensor) -> Tensor:
+        return self.linear(z - target, target)

@@ -1,0 +1,142 @@
+"""The problem that every objective and constraint compiles to, and its solution."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.losses.base import RowLoss
+from skeverywhere._core.rows import Rows, as_tensor
+from skeverywhere._core.tasks import Task
+
+# A term's key is (owner, part). The owner is a constraint's name or one of these two, which no
+# name can equal. A constraint with several transforms has a part for each.
+Key = tuple[str, int]
+ERROR_BOUND = "__tolerance__"
+OBJECTIVE = "__objective__"
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """Σ weight·[cost·ℓ + gamma·max(0, ℓ − threshold)], where ℓ = loss(Σ sign·f(rows), target).
+
+    Tensors are on the CPU and have one entry per row. Weights are positive. An infinite tolerance
+    leaves its row free. The target is float64, apart from class indices for a user's function.
+    """
+
+    inputs: tuple[tuple[float, Rows], ...]
+    loss: RowLoss
+    target: Tensor
+    weight: Tensor
+    cost: float = 0.0
+    tolerance: Tensor | None = None
+    gamma: float = 0.0
+
+    def __len__(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def constrained(self) -> bool:
+        return self.tolerance is not None and self.gamma > 0
+
+    @property
+    def hard(self) -> bool:
+        return self.constrained and math.isinf(self.gamma)
+
+    @cached_property
+    def threshold(self) -> Tensor:
+        if self.tolerance is None:
+            return torch.tensor(math.inf, dtype=torch.float64).expand(len(self))
+        if self.tolerance.stride(0) == 0:  # One number for all rows stays one number.
+            return self.loss.threshold(self.tolerance[:1]).expand(len(self))
+        return self.loss.threshold(self.tolerance)
+
+    def combine(self, outputs: Callable[[Rows], Tensor]) -> Tensor:
+        """Return the loss's argument, given the model's outputs on each view."""
+        first, *rest = (
+            sign * outputs(rows) if sign != 1 else outputs(rows) for sign, rows in self.inputs
+        )
+        return sum(rest, first)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimise the sum of the terms, plus (alpha/2)·‖weights‖².
+
+    `train` and `weight` are the training rows and their weights, which sum to 1 over the group.
+    `sample_weight` holds the same weights as the user gave them, and `y` the targets, with classes
+    as indices. Rows of weight zero are left out of all of them.
+    """
+
+    terms: Mapping[Key, Term]
+    alpha: float
+    task: Task
+    train: Rows
+    y: np.ndarray
+    weight: Tensor
+    sample_weight: np.ndarray | None
+    group: Group
+
+    @property
+    def views(self) -> list[Rows]:
+        """The distinct inputs of the model, the training rows first."""
+        used = (rows for term in self.terms.values() for _, rows in term.inputs)
+        return list(dict.fromkeys([self.train, *used]))
+
+
+class Function(Protocol):
+    """A fitted model, held on the CPU. `predict` and the certificate both go through it."""
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        """Return predictions or logits, as float64 of shape (n_rows, n_outputs)."""
+
+    def squared_norm(self) -> float:
+        """Return the ‖weights‖² that alpha multiplies."""
+
+
+def output_cache(function: Function) -> Callable[[Rows], Tensor]:
+    """Wrap a fitted model so that it evaluates each view once."""
+    cache: dict[Rows, Tensor] = {}
+
+    def outputs(rows: Rows) -> Tensor:
+        if rows not in cache:
+            cache[rows] = as_tensor(function.outputs(rows))
+        return cache[rows]
+
+    return outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """What a solver found, and where the next solve may start."""
+
+    function: Function
+    multipliers: Mapping[Key, np.ndarray]  # A term that is missing has multipliers of zero.
+    n_iter: int = 1
+    bound: float = math.nan  # A proved lower bound on the optimum, if the solver has one.
+    rounding: float = 0.0  # The gap that rounding alone explains.
+    advice: str | None = None  # Why the solver stopped short, and what to change.
+    preliminary: bool = False  # The ordinary fit behind tolerance="auto".
+    workspace: Any = field(default=None, repr=False)  # The solver's own; never stored.
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Proof that hard constraints cannot all hold."""
+
+    rows: Mapping[Key, np.ndarray]  # The rows of each term that take part.
+    factor: float  # The error bound's tolerances must grow by at least this factor.
+    reason: str = ""
+
+
+class Infeasible(Exception):
+    """Carries a conflict from a solver to the estimator, which words it for the user."""
+
+    def __init__(self, conflict: Conflict) -> None:
+        self.conflict = conflict

@@ -1,0 +1,111 @@
+"""Containers of model inputs: dense, sparse, or left as the user gave them."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils import _safe_indexing, check_array
+
+from skeverywhere._core.sklearn_private import num_samples
+
+Index = slice | np.ndarray
+CPU = torch.device("cpu")
+BLOCK_SIZE = 2**18  # Entries in a block of rows: 2 MiB, which stays in the cache.
+
+
+def blocks(n_rows: int, width: int) -> Iterator[slice]:
+    """Split rows of the given width into consecutive blocks of bounded size."""
+    step = max(BLOCK_SIZE // max(width, 1), min(256, 64 * BLOCK_SIZE // max(width, 1)), 1)
+    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """View an array as a CPU tensor, which the caller must not write to."""
+    if min(array.strides, default=0) < 0 or not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+class Rows(ABC):
+    """Model inputs, after the preprocessor. Two terms share a view by sharing this object."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return num_samples(self.data)
+
+    def subset(self, index: Index) -> Self:
+        return type(self)(_safe_indexing(self.data, index))
+
+    @abstractmethod
+    def take(self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64) -> Any:
+        """Return a batch for a torch model to read."""
+
+    def same_as(self, other: Self) -> np.ndarray:
+        """Mark the rows that are known to equal their counterparts in `other`."""
+        return np.zeros(len(self), dtype=bool)
+
+    def identities(self) -> np.ndarray:
+        """Label the rows, with one label for rows that are known to be identical."""
+        return np.arange(len(self))
+
+
+class DenseRows(Rows):
+    """An array of any numeric type, converted only a batch at a time."""
+
+    data: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def subset(self, index: Index) -> Self:
+        return type(self)(self.data[index])
+
+    def take(
+        self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64
+    ) -> torch.Tensor:
+        return as_tensor(self.data[index]).to(dtype).to(device)
+
+    def same_as(self, other: Self) -> np.ndarray:
+        return (self.data == other.data).reshape(len(self), -1).all(axis=1)
+
+    def identities(self) -> np.ndarray:
+        return np.unique(self.data, axis=0, return_inverse=True)[1].reshape(-1)
+
+
+class SparseRows(Rows):
+    """A CSR matrix, of which no more than a batch is ever dense."""
+
+    data: sparse.csr_array
+
+    def take(
+        self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64
+    ) -> torch.Tensor:
+        return as_tensor(self.data[index].toarray()).to(dtype).to(device)
+
+    def same_as(self, other: Self) -> np.ndarray:
+        return np.diff(sparse.csr_array(self.data != other.data).indptr) == 0
+
+    def identities(self) -> np.ndarray:
+        matrix = self.data.sorted_indices()
+        matrix.eliminate_zeros()
+        spans = map(slice, matrix.indptr[:-1], matrix.indptr[1:])
+        keys = ((matrix.indices[span].tobytes(), matrix.data[span].tobytes()) for span in spans)
+        labels: dict[tuple[bytes, bytes], int] = {}
+        return np.array([labels.setdefault(key, len(labels)) for key in keys])
+
+
+def numeric_rows(X: Any, *, allow_nd: bool = False) -> DenseRows | SparseRows:
+    """Check that `X` is a finite numeric matrix and wrap it, without a copy where possible."""
+    types = [np.float64, np.float32, np.float16, np.int64, np.int32, np.uint8, np.bool_]
+    X = check_array(X, accept_sparse="csr", dtype=types, allow_nd=allow_nd, input_name="X")
+    return SparseRows(sparse.csr_array(X, dtype=np.float64)) if sparse.issparse(X) else DenseRows(X)

@@ -1,0 +1,79 @@
+"""Rows as the user gave them, with the way from there to a term."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.utils import _safe_indexing, check_consistent_length
+from torch import Tensor
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.losses.base import RowLoss
+from skeverywhere._core.problem import Term
+from skeverywhere._core.rows import Rows, as_tensor
+from skeverywhere._core.tasks import Task
+
+
+def normalized_weights(sample_weight: np.ndarray | None, n_rows: int, group: Group) -> Tensor:
+    """Return row weights that sum to 1 over the group."""
+    if sample_weight is None:
+        return torch.tensor(1 / group.total(n_rows), dtype=torch.float64).expand(n_rows)
+    return torch.from_numpy(sample_weight / group.total(sample_weight.sum()))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What an objective or a constraint is compiled against."""
+
+    X: Any  # Raw rows.
+    y: np.ndarray | None  # Checked targets, with classes as labels.
+    rows: Rows
+    weight: Tensor
+    task: Task
+    encode: Callable[[Any], Rows]  # From raw rows, through the preprocessor.
+    group: Group
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def targets(self) -> np.ndarray:
+        if self.y is None:
+            raise ValueError("This requirement compares predictions with targets: pass y.")
+        return self.y
+
+    def other(self, X: Any, y: Any = None) -> Self:
+        """Return a sample of other raw rows, equally weighted."""
+        rows = self.encode(X)
+        if y is not None:
+            y = self.task.check(y)
+            check_consistent_length(rows.data, y)
+        weight = normalized_weights(None, len(rows), self.group)
+        return replace(self, X=X, y=y, rows=rows, weight=weight)
+
+    def subset(self, index: np.ndarray) -> Self:
+        return replace(
+            self,
+            X=_safe_indexing(self.X, index),
+            y=self.targets[index],
+            rows=self.rows.subset(index),
+            weight=self.weight[index],
+        )
+
+    def term(
+        self,
+        loss: RowLoss,
+        *,
+        cost: float = 0.0,
+        tolerance: float | np.ndarray | None = None,
+        gamma: float = 0.0,
+    ) -> Term:
+        """Return the term for a loss of these rows' outputs against their targets."""
+        target = self.task.target(self.targets, loss)
+        bounds = None if tolerance is None else self.per_row(tolerance)
+        return Term(((1.0, self.rows),), loss, target, self.weight, cost, bounds, gamma)
+
+    def per_row(self, value: float | np.ndarray) -> Tensor:
+        return as_tensor(np.asarray(value, dtype=np.float64)).expand(len(self))

@@ -1,0 +1,153 @@
+"""What differs between regression and classification: targets, scales and natural losses."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_array, column_or_1d
+from torch import Tensor
+
+from skeverywhere._core.losses import logits, residual
+from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.rows import as_tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Task(ABC):
+    """The estimator's loss, and the scales that make solvers indifferent to the target's units."""
+
+    loss: RowLoss
+    baseline: np.ndarray  # The best constant outputs, of shape (n_outputs,).
+    spread: float  # A typical distance between outputs.
+
+    is_classification = False
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.baseline)
+
+    @property
+    def unit(self) -> float:
+        """A typical loss."""
+        return self.loss.threshold(torch.tensor(self.spread, dtype=torch.float64)).item()
+
+    @abstractmethod
+    def check(self, y: Any) -> np.ndarray:
+        """Validate targets as a user gives them."""
+
+    @abstractmethod
+    def encode(self, y: np.ndarray) -> np.ndarray:
+        """Return checked targets as numbers."""
+
+    @abstractmethod
+    def target(self, y: np.ndarray, loss: RowLoss) -> Tensor:
+        """Return checked targets in the form that `loss` reads, with one row each."""
+
+    @abstractmethod
+    def distance(self) -> RowLoss:
+        """Return the squared distance between two outputs."""
+
+    @abstractmethod
+    def decrease(self, label: Any) -> tuple[RowLoss, Tensor]:
+        """Return the loss of a fall in the outputs, and its target for a single row."""
+
+    @abstractmethod
+    def closeness(self, reference: Any, X: Any, kl: str) -> tuple[RowLoss, Tensor]:
+        """Return the loss of straying from a fitted model on `X`, and its target."""
+
+    def margin(self) -> RowLoss:
+        """Return minus the lead of the true class's logit."""
+        raise ValueError("margin is for classifiers. Give a regressor's cases a tolerance.")
+
+
+class Regression(Task):
+    """Outputs are predictions, in the target's units."""
+
+    def check(self, y: Any) -> np.ndarray:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        if y.size != len(y) * self.n_outputs:
+            raise ValueError(f"y has shape {y.shape}, but the model has {self.n_outputs} outputs.")
+        return y.reshape(-1) if self.n_outputs == 1 else y
+
+    def encode(self, y: np.ndarray) -> np.ndarray:
+        return y
+
+    def target(self, y: np.ndarray, loss: RowLoss) -> Tensor:
+        return as_tensor(y.reshape(len(y), -1))
+
+    def distance(self) -> RowLoss:
+        return residual.SquaredError()
+
+    def decrease(self, label: Any) -> tuple[RowLoss, Tensor]:
+        if label is not None or self.n_outputs > 1:
+            raise ValueError("In regression, Monotonic needs a single target and takes no label.")
+        # Scaled to the loss's units, so that gamma has none.
+        return logits.Shortfall(self.unit / self.spread), torch.ones(1, 1, dtype=torch.float64)
+
+    def closeness(self, reference: Any, X: Any, kl: str) -> tuple[RowLoss, Tensor]:
+        if kl != "forward":
+            raise ValueError("kl is for classifiers; a regressor uses the squared distance.")
+        return self.distance(), self.target(self.check(reference.predict(X)), self.distance())
+
+
+@dataclass(frozen=True, eq=False)
+class Classification(Task):
+    """Outputs are logits: one for two classes, and one per class for more."""
+
+    classes: np.ndarray
+
+    is_classification = True
+
+    def check(self, y: Any) -> np.ndarray:
+        return column_or_1d(y)
+
+    def encode(self, y: np.ndarray) -> np.ndarray:
+        index, known = np.zeros(len(y), dtype=np.int64), np.zeros(len(y), dtype=bool)
+        for position, label in enumerate(self.classes.tolist()):
+            match = y == label
+            index += position * match
+            known |= match
+        if not known.all():
+            raise ValueError(
+                f"y has the label {y[~known].tolist()[0]!r}, which is not among the classes of the "
+                f"training rows, {self.classes.tolist()}."
+            )
+        return index
+
+    def target(self, y: np.ndarray, loss: RowLoss) -> Tensor:
+        index = torch.from_numpy(self.encode(y)).unsqueeze(1)
+        if isinstance(loss, CallableLoss):
+            return index
+        if self.n_outputs == 1:
+            return index.double().mul_(2).sub_(1)
+        return torch.zeros(len(y), self.n_outputs, dtype=torch.float64).scatter_(1, index, 1.0)
+
+    def distance(self) -> RowLoss:
+        return residual.SquaredError() if self.n_outputs == 1 else residual.LogitDistance()
+
+    def margin(self) -> RowLoss:
+        return logits.Shortfall() if self.n_outputs == 1 else logits.RivalLead()
+
+    def decrease(self, label: Any) -> tuple[RowLoss, Tensor]:
+        if label is None and self.n_outputs > 1:
+            raise ValueError(
+                "With more than two classes, Monotonic needs the class whose probability must not "
+                f"fall: pass label=, one of {self.classes.tolist()}."
+            )
+        labels = self.classes[1:] if label is None else np.array([label])
+        return self.margin(), self.target(labels, self.margin())
+
+    def closeness(self, reference: Any, X: Any, kl: str) -> tuple[RowLoss, Tensor]:
+        classes = getattr(reference, "classes_", self.classes)
+        if not hasattr(reference, "predict_proba") or not np.array_equal(classes, self.classes):
+            raise ValueError(
+                "The reference of StayClose must have predict_proba and the classes of y, "
+                f"{self.classes.tolist()}. Where the new rows lack a class, fit on all rows and "
+                "give the new ones as RequiredCases."
+            )
+        p = check_array(reference.predict_proba(X), dtype=np.float64, input_name="reference")
+        forward = logits.BinaryDivergence if self.n_outputs == 1 else logits.MultinomialDivergence
+        loss = forward() if kl == "forward" else logits.ReverseDivergence()
+        return loss, torch.from_numpy(p / p.sum(axis=1, keepdims=True))

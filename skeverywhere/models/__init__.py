@@ -1,0 +1,1 @@
+"""The kinds of model that an estimator can fit."""

@@ -1,0 +1,23 @@
+"""What an estimator needs from a kind of model."""
+
+from typing import Any
+
+from sklearn.base import BaseEstimator
+
+from skeverywhere._core.rows import Rows, numeric_rows
+
+
+class Model(BaseEstimator):
+    """A kind of model, before fitting. Solvers know the subclasses that they can train."""
+
+    _is_tabular = True  # Raw rows form a table, whose columns can be counted and named.
+    _accepts_sparse = True
+    _accepts_nan = False
+    _ignores: tuple[str, ...] = ()  # Parameters of the estimator that must keep their defaults.
+
+    def _validate(self) -> None:
+        """Raise a ValueError that names a bad parameter."""
+
+    def _rows(self, X: Any) -> Rows:
+        """Check preprocessed rows and wrap them."""
+        return numeric_rows(X)

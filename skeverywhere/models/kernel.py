@@ -1,0 +1,185 @@
+"""Kernel models, as linear models on Nyström features."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.metrics.pairwise import pairwise_kernels
+
+from skeverywhere._core.checks import check_choice, check_count, check_number
+from skeverywhere._core.problem import Problem
+from skeverywhere._core.rows import DenseRows, Rows, blocks, numeric_rows
+from skeverywhere.models.linear import Linear
+from skeverywhere.models.moments import column_moments
+
+LARGEST_FEATURE_MATRIX = 2**30  # Entries: 8 GiB.
+LARGEST_N_COMPONENTS = 10_000
+
+# For each kernel with a length scale: its default, from the columns' means and variances, and
+# the coefficient that scikit-learn calls gamma.
+_DOT_PRODUCT = (lambda mean, var: math.sqrt((var + mean**2).sum()), lambda length: length**-2)
+_SCALED: dict[str, tuple[Callable[..., float], Callable[[float], float]]] = {
+    "rbf": (lambda mean, var: math.sqrt(var.sum() / 2), lambda length: 0.5 / length**2),
+    "laplacian": (lambda mean, var: np.sqrt(var).sum(), lambda length: 1 / length),
+    "chi2": (lambda mean, var: np.abs(mean).sum(), lambda length: 1 / length),
+    "poly": _DOT_PRODUCT,
+    "polynomial": _DOT_PRODUCT,
+    "sigmoid": _DOT_PRODUCT,
+}
+_UNSCALED = ("linear", "cosine", "additive_chi2")
+
+
+@dataclass(frozen=True, eq=False)
+class Similarity:
+    """A kernel between rows and fixed landmarks."""
+
+    kernel: str | Callable[..., np.ndarray]
+    parameters: dict[str, Any]
+    landmarks: Any
+
+    def __call__(self, X: Any) -> torch.Tensor:
+        X, landmarks = X.astype(np.float64), self.landmarks
+        if self.kernel == "rbf" and not (sparse.issparse(X) or sparse.issparse(landmarks)):
+            # Distances come from dot products, which a large offset would ruin.
+            origin = landmarks.mean(axis=0)
+            X, landmarks = X - origin, landmarks - origin
+        if callable(self.kernel):
+            matrix = self.kernel(X, landmarks, **self.parameters)
+        else:
+            matrix = pairwise_kernels(X, landmarks, metric=self.kernel, **self.parameters)
+        if np.shape(matrix) != (X.shape[0], landmarks.shape[0]) or not np.isfinite(matrix).all():
+            raise ValueError(
+                "The kernel must map two sets of rows to a finite matrix with an entry for each "
+                "pair. Check the function, and scale the columns."
+            )
+        return torch.tensor(matrix, dtype=torch.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFeatures:
+    """Features whose dot products equal the kernel, on the span of the landmarks."""
+
+    similarity: Similarity
+    normalization: np.ndarray  # (n_landmarks, n_features)
+
+    def __call__(self, rows: Rows) -> Rows:
+        normalization = torch.tensor(self.normalization)
+        features = np.empty((len(rows), normalization.shape[1]))
+        for block in blocks(len(rows), normalization.shape[1]):
+            features[block] = (self.similarity(rows.data[block]) @ normalization).numpy()
+        return DenseRows(features)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KernelFeatures) and np.array_equal(
+            self.normalization, other.normalization
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.normalization.shape)
+
+
+class Kernel(Linear):
+    """A kernel model: exact on small data, and on Nyström features beyond that.
+
+    The estimator's `alpha` multiplies half the squared norm in the kernel's Hilbert space.
+
+    Parameters
+    ----------
+    kernel : str or callable, default="rbf"
+        A kernel of :func:`sklearn.metrics.pairwise.pairwise_kernels`, or a function from two sets
+        of rows to their kernel matrix, such as those of :mod:`sklearn.gaussian_process.kernels`.
+        Of a kernel that is not positive definite, the positive part is used.
+    length_scale : float or "auto", default="auto"
+        The distance l over which rows are alike: "rbf" is exp(−‖x − x'‖²/2l²), "laplacian" and
+        "chi2" divide their distance by l, and "poly" and "sigmoid" divide x·x' by l². "auto"
+        follows the size of the training rows; for "rbf", 2l² is their total variance.
+    n_components : int, default=1000
+        The largest number of landmarks. The model is exact when there are no more distinct rows
+        than this, those of constraints included. Otherwise landmarks are drawn at random.
+    kernel_params : dict, default=None
+        Further arguments of the kernel, such as `degree`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skeverywhere import Kernel, PointwiseConstrainedRegressor
+    >>> X = np.linspace(0, 6, 50)[:, None]
+    >>> model = PointwiseConstrainedRegressor(0.01, np.inf, model=Kernel(length_scale=1.0))
+    >>> model.fit(X, np.sin(X[:, 0])).certificate_.feasible
+    True
+    """
+
+    def __init__(
+        self,
+        kernel: str | Callable[..., np.ndarray] = "rbf",
+        length_scale: float | str = "auto",
+        n_components: int = 1000,
+        *,
+        kernel_params: dict[str, Any] | None = None,
+    ) -> None:
+        self.kernel = kernel
+        self.length_scale = length_scale
+        self.n_components = n_components
+        self.kernel_params = kernel_params
+
+    def _validate(self) -> None:
+        check_count("n_components", self.n_components)
+        if not callable(self.kernel):
+            check_choice("kernel", self.kernel, [*_SCALED, *_UNSCALED])
+        if "gamma" in (self.kernel_params or {}) and not callable(self.kernel):
+            raise ValueError("Set the width of the kernel with length_scale, not kernel_params.")
+        if self.length_scale != "auto":
+            check_number("length_scale", self.length_scale, positive=True)
+            if callable(self.kernel) or self.kernel in _UNSCALED:
+                raise ValueError(f"kernel={self.kernel!r} ignores length_scale: leave it 'auto'.")
+
+    def _fit_features(self, problem: Problem, seed: int) -> KernelFeatures:
+        n_rows = sum(map(len, problem.views))
+        size = min(self.n_components, n_rows)
+        if size > LARGEST_N_COMPONENTS or size * n_rows > LARGEST_FEATURE_MATRIX:
+            allowed = min(LARGEST_N_COMPONENTS, LARGEST_FEATURE_MATRIX // n_rows)
+            raise ValueError(
+                f"{size:,} kernel features of {n_rows:,} rows are too many to hold. "
+                f"Pass Kernel(n_components={allowed}) or fewer."
+            )
+        similarity = Similarity(
+            self.kernel, self._parameters(problem), self._landmarks(problem, seed)
+        )
+        values, vectors = torch.linalg.eigh(similarity(similarity.landmarks))
+        # Smaller eigenvalues are rounding noise, which the normalisation would magnify.
+        kept = values > 1e-13 * values.abs().max()
+        if not kept.any():
+            return KernelFeatures(similarity, np.zeros((len(values), 1)))
+        return KernelFeatures(similarity, (vectors[:, kept] / values[kept].sqrt()).numpy())
+
+    def _parameters(self, problem: Problem) -> dict[str, Any]:
+        parameters = dict(self.kernel_params or {})
+        if callable(self.kernel) or self.kernel in _UNSCALED:
+            return parameters
+        default, coefficient = _SCALED[self.kernel]
+        if self.length_scale == "auto":
+            length = default(*column_moments(problem.train, problem.weight, problem.group)) or 1.0
+        else:
+            length = float(self.length_scale)
+        return {**parameters, "gamma": coefficient(length)}
+
+    def _landmarks(self, problem: Problem, seed: int) -> Any:
+        """Choose distinct rows from every view: the exact solution lies in the span of all."""
+        rng = np.random.default_rng(seed)
+        candidates = [
+            view.data[rng.permutation(len(view))[: 20 * self.n_components]]
+            for view in problem.views
+        ]
+        parts = [part for shard in problem.group.gather(candidates) for part in shard]
+        stack = sparse.vstack if any(map(sparse.issparse, parts)) else np.vstack
+        rows = numeric_rows(stack(parts))
+        distinct = np.unique(rows.identities(), return_index=True)[1]
+        if len(distinct) > self.n_components:
+            # A fresh generator is in the same state on every rank.
+            chosen = np.random.default_rng(seed).permutation(len(distinct))[: self.n_components]
+            distinct = distinct[chosen]
+        return rows.data[distinct].astype(np.float64)

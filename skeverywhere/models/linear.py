@@ -1,0 +1,60 @@
+"""Models that are linear in their parameters."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from skeverywhere._core.problem import Problem
+from skeverywhere._core.rows import CPU, Rows, blocks
+from skeverywhere.models.base import Model
+
+
+class FeatureMap(Protocol):
+    """Fixed features of the rows. Equal maps give equal features."""
+
+    def __call__(self, rows: Rows) -> Rows: ...
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The columns themselves."""
+
+    def __call__(self, rows: Rows) -> Rows:
+        return rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearFunction:
+    """f(x) = coef·features(x) + intercept."""
+
+    coef: np.ndarray  # (n_outputs, n_features)
+    intercept: np.ndarray  # (n_outputs,)
+    features: FeatureMap
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        if sparse.issparse(rows.data) and self.features == Identity():
+            return rows.data @ self.coef.T + self.intercept
+        # In torch, like the solver: NumPy's threads would compete with torch's for the cores.
+        weights = torch.tensor(self.coef.T)
+        result = np.empty((len(rows), len(self.coef)))
+        for block in blocks(len(rows), len(weights)):
+            features = self.features(rows.subset(block)).take(slice(None), CPU)
+            result[block] = (features @ weights).numpy()
+        result += self.intercept
+        return result
+
+    def squared_norm(self) -> float:
+        return float(np.square(self.coef).sum())
+
+    def __repr__(self) -> str:
+        return f"LinearFunction(n_features={self.coef.shape[1]}, n_outputs={len(self.coef)})"
+
+
+class Linear(Model):
+    """The model behind `model="linear"`, and the base of those with other features."""
+
+    def _fit_features(self, problem: Problem, seed: int) -> FeatureMap:
+        return Identity()

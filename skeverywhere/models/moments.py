@@ -1,0 +1,39 @@
+"""Weighted means and variances of columns, without a copy of the rows."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.rows import CPU, Rows, blocks
+
+
+def column_means(rows: Rows, weight: Tensor, group: Group) -> Tensor:
+    """Return the weighted mean of each column. A constant column's mean is exact."""
+    if sparse.issparse(rows.data):
+        mean = group.sum(torch.from_numpy(rows.data.T @ weight.numpy()))
+        first = group.gather(rows.take(slice(1), CPU)[0])[0]
+        return torch.where((mean - first).abs() <= 1e-12 * first.abs(), first, mean)
+    first = group.gather(rows.take(slice(1), CPU)[0])[0]
+    shift = torch.zeros_like(first)
+    for block in blocks(len(rows), len(first)):
+        shift += weight[block].contiguous() @ (rows.take(block, CPU) - first)
+    return first + group.sum(shift)
+
+
+def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weighted mean and variance of each column."""
+    mean = column_means(rows, weight, group)
+    if sparse.issparse(rows.data):
+        deviations, present = rows.data.copy(), rows.data.copy()
+        deviations.data = np.square(deviations.data - mean.numpy()[deviations.indices])
+        present.data[:] = 1
+        absent = np.maximum(weight.sum().item() - present.T @ weight.numpy(), 0)
+        absent[np.bincount(present.indices, minlength=len(mean)) == len(rows)] = 0
+        variance = torch.from_numpy(deviations.T @ weight.numpy() + absent * mean.numpy() ** 2)
+    else:
+        variance = torch.zeros_like(mean)
+        for block in blocks(len(rows), len(mean)):
+            variance += weight[block].contiguous() @ (rows.take(block, CPU) - mean).square_()
+    return mean.numpy(), group.sum(variance).numpy()

@@ -1,0 +1,56 @@
+"""What an estimator needs from a solver."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from sklearn.base import BaseEstimator
+
+from skeverywhere._core.problem import Problem, Solution
+from skeverywhere.models.base import Model
+
+# Takes one row of `history_` and the fraction of the work that is done. Returns whether to stop.
+Report = Callable[[dict[str, float], float], bool]
+
+
+def ignore_report(record: dict[str, float], done: float) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The estimator's parameters that bear on every solver."""
+
+    tol: float
+    max_iter: int | None  # None: the solver's default.
+    fit_intercept: bool
+    device: torch.device
+    seed: int
+    report: Report = ignore_report
+    preliminary: bool = False  # This is the ordinary fit behind tolerance="auto".
+
+
+class Solver(BaseEstimator, ABC):
+    """A method with its own parameters. It sees terms, and never the constraints behind them."""
+
+    _needs_float64 = False
+    _uses_torch = True
+
+    def _validate(self) -> None:
+        """Raise a ValueError that names a bad parameter."""
+
+    @abstractmethod
+    def _unsupported(self, problem: Problem, model: Model) -> str | None:
+        """Say why this solver cannot solve the problem, and what to use instead."""
+
+    @abstractmethod
+    def _solve(
+        self, problem: Problem, model: Model, start: Solution | None, settings: Settings
+    ) -> Solution:
+        """Solve the problem, or raise `Infeasible` with a proof.
+
+        `start` solved a like problem with a like model, and must not be changed. Its multipliers
+        belong to these rows, but may exceed this gamma. Its function may have another shape, and is
+        then ignored.
+        """
