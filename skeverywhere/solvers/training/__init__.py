@@ -1,0 +1,1 @@
+"""What the gradient-based solvers, adam and lbfgs, have in common."""

@@ -1,0 +1,109 @@
+"""Descent on the model and ascent on the multipliers, a batch at a time."""
+
+import math
+from collections.abc import Callable
+from itertools import chain, islice
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skeverywhere.nn import PointwiseConstraint
+from skeverywhere.solvers.training.batches import Batch, split
+from skeverywhere.solvers.training.terms import Cohort, LiveProblem, LiveTerm
+
+
+class Sampler:
+    """Deals each cohort's rows into batches. An epoch is one pass over the longest cohort.
+
+    Every step has a batch of every cohort, so shorter ones go round several times. Ranks share
+    each batch, and all take the same number of steps.
+    """
+
+    def __init__(self, live: LiveProblem, batch_size: int, seed: int) -> None:
+        group, self._trainable = live.problem.group, live.trainable
+        self._rng = np.random.default_rng([seed, group.rank])
+        wanted = {c: math.ceil(group.total(c.n_rows) / batch_size) for c in live.cohorts}
+        self.n_steps = max(wanted.values())
+        self.n_batches = {
+            cohort: max(min(count, cohort.n_rows // self._trainable.smallest_batch), 1)
+            for cohort, count in wanted.items()
+        }
+
+    def _batches(self, cohort: Cohort) -> list[Batch]:
+        count = self.n_batches[cohort]
+        passes = (
+            split(self._rng.permutation(cohort.n_rows), count, self._trainable.device)
+            for _ in range(math.ceil(self.n_steps / count))
+        )
+        return list(islice(chain.from_iterable(passes), self.n_steps))
+
+    def epoch(self) -> list[tuple[Batch, ...]]:
+        """Return the batches of each step, with their positions already on the device."""
+        return list(zip(*map(self._batches, self.n_batches), strict=True))
+
+
+class Descent:
+    """The paper's algorithm. Nothing within an epoch waits for the device."""
+
+    def __init__(
+        self,
+        live: LiveProblem,
+        sampler: Sampler,
+        learning_rate: Callable[[int], float],
+        dual_step_size: float | Literal["auto"],
+        warmup: int,
+    ) -> None:
+        self._live, self._sampler, self._learning_rate = live, sampler, learning_rate
+        trainable = live.trainable
+        fused = trainable.device.type in ("cpu", "cuda")
+        self._optimizer = torch.optim.Adam(trainable.parameters, fused=fused or None)
+        self._ascents = {
+            term: _ascent(term, dual_step_size, warmup * cohort.n_rows // n_batches)
+            for cohort, n_batches in sampler.n_batches.items()
+            for term in cohort.terms
+            if term.term.constrained
+        }
+        self.n_steps = 0
+
+    def run_epoch(self) -> None:
+        steps = self._sampler.epoch()
+        with self._live.trainable.training():
+            for batches in steps:
+                self._step(batches)
+
+    def _step(self, batches: tuple[Batch, ...]) -> None:
+        roots: list[Tensor] = []
+        slopes: list[Tensor] = []
+        for cohort, batch in zip(self._live.cohorts, batches, strict=True):
+            for term, losses in cohort.evaluate(batch):
+                slope = term.weight.index_select(0, batch.index).mul_(cohort.n_rows / batch.size)
+                if term in self._ascents:
+                    slope.mul_(self._ascents[term]._step(losses, batch.index).add_(term.cost))
+                else:
+                    slope.mul_(term.cost)
+                roots.append(losses)
+                slopes.append(slope)
+        trainable = self._live.trainable
+        trainable.clear_gradient()
+        torch.autograd.backward(roots, slopes)
+        trainable.complete_gradient()
+        self._optimizer.param_groups[0]["lr"] = self._learning_rate(self.n_steps)
+        self._optimizer.step()
+        self.n_steps += 1
+
+
+def _ascent(term: LiveTerm, step_size: float | Literal["auto"], warmup: int) -> PointwiseConstraint:
+    """Return a module that steps the term's multipliers in place."""
+    constraint = PointwiseConstraint(
+        len(term.term),
+        term.term.threshold,
+        term.cap,
+        step_size=step_size if step_size == "auto" else step_size / term.exchange,
+        warmup=warmup,
+        device=term.weight.device,
+        dtype=term.weight.dtype,
+    )
+    constraint.dual_coef = term.multipliers
+    return constraint
