@@ -1,3 +1,45 @@
 """scikit-learn estimators that bound the error on every row."""
 
+from skeverywhere import metrics, nn
+from skeverywhere._core.certificate import Certificate
+from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
+from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
+from skeverywhere.constraints import CustomConstraint, Invariance, Monotonic, RequiredCases
+from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.losses import Huber
+from skeverywhere.models.kernel import Kernel
+from skeverywhere.models.mlp import MLP
+from skeverywhere.models.module import Module
+from skeverywhere.objectives import StayClose, TotalVariation
+from skeverywhere.solvers.adam import Adam
+from skeverywhere.solvers.lbfgs import LBFGS
+from skeverywhere.solvers.reweight import Reweight
+from skeverywhere.tolerances import Relative
+from skeverywhere.transforms import Shift, Swap
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "LBFGS",
+    "MLP",
+    "Adam",
+    "Certificate",
+    "CustomConstraint",
+    "Huber",
+    "InfeasibleToleranceError",
+    "Invariance",
+    "Kernel",
+    "Module",
+    "Monotonic",
+    "PointwiseConstrainedClassifier",
+    "PointwiseConstrainedRegressor",
+    "Relative",
+    "RequiredCases",
+    "Reweight",
+    "Shift",
+    "StayClose",
+    "Swap",
+    "TotalVariation",
+    "metrics",
+    "nn",
+]

@@ -34,6 +34,13 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
+def unwrap_tensor(values: Any) -> Any:
+    """Return a torch tensor as an array, and anything else as it is."""
+    if not torch.is_tensor(values):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
 class Rows(ABC):
     """Model inputs, after the preprocessor. Two terms share a view by sharing this object."""
 

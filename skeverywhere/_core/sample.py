@@ -12,15 +12,19 @@ from torch import Tensor
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.problem import Term
-from skeverywhere._core.rows import Rows, as_tensor
+from skeverywhere._core.rows import Rows, as_tensor, unwrap_tensor
 from skeverywhere._core.tasks import Task
 
 
-def normalized_weights(sample_weight: np.ndarray | None, n_rows: int, group: Group) -> Tensor:
-    """Return row weights that sum to 1 over the group."""
+def normalized_weights(
+    sample_weight: np.ndarray | None, n_rows: int, group: Group
+) -> tuple[Tensor, float]:
+    """Return row weights that sum to 1 over the group, and the sum that they had."""
     if sample_weight is None:
-        return torch.tensor(1 / group.total(n_rows), dtype=torch.float64).expand(n_rows)
-    return torch.from_numpy(sample_weight / group.total(sample_weight.sum()))
+        total = group.total(n_rows)
+        return torch.tensor(1 / total, dtype=torch.float64).expand(n_rows), total
+    total = group.total(float(sample_weight.sum()))
+    return torch.from_numpy(sample_weight / total), total
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,7 @@ class Sample:
     y: np.ndarray | None  # Checked targets, with classes as labels.
     rows: Rows
     weight: Tensor
+    total_weight: float
     task: Task
     encode: Callable[[Any], Rows]  # From raw rows, through the preprocessor.
     group: Group
@@ -46,12 +51,13 @@ class Sample:
 
     def other(self, X: Any, y: Any = None) -> Self:
         """Return a sample of other raw rows, equally weighted."""
+        X = unwrap_tensor(X)
         rows = self.encode(X)
         if y is not None:
-            y = self.task.check(y)
+            y = self.task.check(unwrap_tensor(y))
             check_consistent_length(rows.data, y)
-        weight = normalized_weights(None, len(rows), self.group)
-        return replace(self, X=X, y=y, rows=rows, weight=weight)
+        weight, total = normalized_weights(None, len(rows), self.group)
+        return replace(self, X=X, y=y, rows=rows, weight=weight, total_weight=total)
 
     def subset(self, index: np.ndarray) -> Self:
         return replace(

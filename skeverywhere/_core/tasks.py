@@ -29,6 +29,10 @@ class Task(ABC):
         return len(self.baseline)
 
     @property
+    def labels(self) -> list[Any]:
+        return []
+
+    @property
     def unit(self) -> float:
         """A typical loss."""
         return self.loss.threshold(torch.tensor(self.spread, dtype=torch.float64)).item()
@@ -100,19 +104,23 @@ class Classification(Task):
 
     is_classification = True
 
+    @property
+    def labels(self) -> list[Any]:
+        return self.classes.tolist()
+
     def check(self, y: Any) -> np.ndarray:
         return column_or_1d(y)
 
     def encode(self, y: np.ndarray) -> np.ndarray:
         index, known = np.zeros(len(y), dtype=np.int64), np.zeros(len(y), dtype=bool)
-        for position, label in enumerate(self.classes.tolist()):
+        for position, label in enumerate(self.labels):
             match = y == label
             index += position * match
             known |= match
         if not known.all():
             raise ValueError(
                 f"y has the label {y[~known].tolist()[0]!r}, which is not among the classes of the "
-                f"training rows, {self.classes.tolist()}."
+                f"training rows, {self.labels}."
             )
         return index
 
@@ -134,7 +142,7 @@ class Classification(Task):
         if label is None and self.n_outputs > 1:
             raise ValueError(
                 "With more than two classes, Monotonic needs the class whose probability must not "
-                f"fall: pass label=, one of {self.classes.tolist()}."
+                f"fall: pass label=, one of {self.labels}."
             )
         labels = self.classes[1:] if label is None else np.array([label])
         return self.margin(), self.target(labels, self.margin())
@@ -144,8 +152,7 @@ class Classification(Task):
         if not hasattr(reference, "predict_proba") or not np.array_equal(classes, self.classes):
             raise ValueError(
                 "The reference of StayClose must have predict_proba and the classes of y, "
-                f"{self.classes.tolist()}. Where the new rows lack a class, fit on all rows and "
-                "give the new ones as RequiredCases."
+                f"{self.labels}."
             )
         p = check_array(reference.predict_proba(X), dtype=np.float64, input_name="reference")
         forward = logits.BinaryDivergence if self.n_outputs == 1 else logits.MultinomialDivergence

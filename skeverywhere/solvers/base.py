@@ -3,18 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from sklearn.base import BaseEstimator
 
-from skeverywhere._core.problem import Problem, Solution
+from skeverywhere._core.problem import Function, Problem, Solution
 from skeverywhere.models.base import Model
 
-# Takes one row of `history_` and the fraction of the work that is done. Returns whether to stop.
-Report = Callable[[dict[str, float], float], bool]
+
+class Report(Protocol):
+    """Takes one row of `history_` and the fraction of the work done. Returns whether to stop.
+
+    `function` builds the current model, and is called only for a callback that scores it.
+    """
+
+    def __call__(
+        self, record: dict[str, float], done: float, function: Callable[[], Function] | None = None
+    ) -> bool: ...
 
 
-def ignore_report(record: dict[str, float], done: float) -> bool:
+def ignore_report(
+    record: dict[str, float], done: float, function: Callable[[], Function] | None = None
+) -> bool:
     return False
 
 
@@ -36,6 +47,7 @@ class Solver(BaseEstimator, ABC):
 
     _needs_float64 = False
     _uses_torch = True
+    _proves_infeasibility = False
 
     def _validate(self) -> None:
         """Raise a ValueError that names a bad parameter."""

@@ -34,6 +34,10 @@ class RowLoss(ABC):
         """Return the loss c of a row whose error equals its tolerance."""
         return tolerance
 
+    def on_side(self, side: str) -> "RowLoss":
+        """Return the loss of errors in one direction, "over" or "under"."""
+        raise ValueError("side needs a built-in loss. Put the direction into your own function.")
+
 
 class Curvature(NamedTuple):
     """Each row's Hessian: `scale`·I, or `scale`·(diag(p) − ppᵀ) for `probabilities` p."""

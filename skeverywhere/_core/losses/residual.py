@@ -17,7 +17,7 @@ class SquaredError(SmoothLoss):
     """ℓ = ‖r‖², with the error ‖r‖."""
 
     def on_side(self, side: str) -> SmoothLoss:
-        return self if side == "both" else HuberError(math.inf, side)
+        return HuberError(math.inf, side)
 
     def residual(self, z: Tensor, target: Tensor) -> Tensor:
         return z - target

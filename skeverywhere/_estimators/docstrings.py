@@ -1,0 +1,83 @@
+"""The parts of the two estimators' docstrings that are the same."""
+
+from typing import TypeVar
+
+T = TypeVar("T", bound=type)
+
+_SHARED = {
+    "gamma": """gamma : float, default=5.0
+    The cap on each row's multiplier, and so the price of a unit of loss above the bound. 0 gives
+    the ordinary fit, and `np.inf` makes the bound hard. It is not a kernel coefficient.
+tolerance_quantile : float, default=0.95
+    The quantile of an ordinary fit's training errors that `tolerance="auto"` takes. On fewer than
+    20 rows, the default is the largest error, which constrains nothing.""",
+    "model": """model : str, Kernel, MLP, Module, torch.nn.Module or estimator, default="linear"
+    "linear", "kernel", "mlp", their configurable forms, a network, or any scikit-learn estimator
+    whose `fit` takes `sample_weight`. A copy is trained.""",
+    "parameters": """alpha : float, default=1e-4
+    The objective includes alpha/2 times the squared norm of the weights, without the intercept.
+fit_intercept : bool, default=True
+    Whether a linear or kernel model has an intercept.
+preprocessor : transformer, default=None
+    Cloned and fitted in `fit`. Tolerances, constraints and objectives see the rows before it.
+objective : StayClose, TotalVariation or callable, default=None
+    What to minimise in place of the mean loss. A callable is as for `loss`.
+constraints : dict of {str: constraint}, default=None
+    Further requirements by name: :class:`Invariance`, :class:`Monotonic`,
+    :class:`RequiredCases` and :class:`CustomConstraint`.
+solver : str, Adam, LBFGS or Reweight, default="auto"
+    "newton", "lbfgs", "adam", "reweight", or one's configurable form. "auto" takes the first
+    that suits the model and the problem. Only "newton" proves optimality.
+tol : float, default=1e-8
+    The relative duality gap at which a fit is "optimal". It is not the bound on the error.
+max_iter : int, default=None
+    The limit on Newton steps, epochs or rounds. None takes the solver's default.
+warm_start : bool, default=False
+    Whether to start from the previous fit's model, and from its multipliers if the rows are
+    the same.
+device : str or torch.device, default="auto"
+    Where to fit. "auto" takes an accelerator if there is one that the solver can use.
+    Predictions run on the CPU.
+distributed : bool, default=False
+    Whether each rank of the `torch.distributed` process group passes `fit` a shard of the rows.
+    All ranks get the same model and certificate, and the multipliers of their own rows.
+random_state : int or RandomState, default=None
+    The seed of networks, landmarks, and wrapped estimators that have none.
+verbose : int, default=0
+    1 shows a progress bar.""",
+    "attributes": """dual_coef_ : ndarray of shape (n_samples,)
+    Each training row's multiplier, in [0, gamma]. With no other objective or constraint,
+    `1 + dual_coef_` is the row's weight in an ordinary fit that gives the same model.
+tolerance_ : float or ndarray of shape (n_samples,)
+    The tolerance that was used; infinite for `tolerance=None`.
+violation_ : ndarray of shape (n_samples,)
+    :meth:`violation` on the training rows.
+certificate_ : Certificate
+    What the fit has proved.
+constraints_ : dict of {str: Bunch}
+    Each extra constraint's `dual_coef_` and `violation_`, for its own rows. With a list of
+    transforms, `dual_coef_` has a column for each.
+model_ : object
+    The fitted model, on the CPU.
+history_ : dict of {str: ndarray}
+    Diagnostics of each iteration, as columns.
+n_iter_ : int
+    The iterations of the constrained fit.
+device_ : str
+    The device on which the model was fitted.
+n_features_in_ : int
+    The number of raw columns.
+feature_names_in_ : ndarray of str
+    Their names, where `X` had string names.""",
+}
+
+
+def with_shared_docs(cls: T) -> T:
+    """Fill the lines of a class's docstring that read `{name}`."""
+    lines = []
+    for line in (cls.__doc__ or "").splitlines():
+        indent, name = line[: len(line) - len(line.lstrip())], line.strip()
+        shared = _SHARED.get(name[1:-1]) if name.startswith("{") else None
+        lines += [indent + part for part in shared.splitlines()] if shared else [line]
+    cls.__doc__ = "\n".join(lines)
+    return cls

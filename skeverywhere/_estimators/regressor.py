@@ -1,0 +1,185 @@
+"""The regressor."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags, check_array
+
+from skeverywhere._core.checks import check_choice, check_number
+from skeverywhere._core.group import Group
+from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.losses.residual import SIGNS, AbsoluteError, HuberError, SquaredError
+from skeverywhere._core.rows import DenseRows
+from skeverywhere._core.tasks import Regression, Task
+from skeverywhere._estimators.base import BasePointwiseConstrained
+from skeverywhere._estimators.docstrings import with_shared_docs
+from skeverywhere._estimators.validation import required_targets
+from skeverywhere.constraints import Constraint
+from skeverywhere.losses import Huber
+from skeverywhere.models.moments import column_moments
+
+LOSSES: dict[str, RowLoss] = {"squared_error": SquaredError(), "absolute_error": AbsoluteError()}
+
+
+@with_shared_docs
+class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
+    """Regression with a bound on the error of every training row.
+
+    With row weights w that sum to 1, losses ℓ, and c the loss at an error of `tolerance`, it
+    minimises::
+
+        Σ w·ℓ  +  (alpha/2)·‖weights‖²  +  gamma·Σ w·max(0, ℓ − c)
+
+    Parameters
+    ----------
+    tolerance : float, "auto", None, Relative or callable, default="auto"
+        The largest acceptable ``|y − prediction|``, in the target's units; with several targets,
+        the norm of the errors. "auto" is a quantile of an ordinary fit's errors, and None sets no
+        bound. A callable `(X, y)` returns one tolerance per row, where `np.inf` leaves a row free.
+    {gamma}
+    side : {"both", "over", "under"}, default="both"
+        "over" bounds only `prediction − y`, and "under" only `y − prediction`.
+    {model}
+    loss : "squared_error", "absolute_error", Huber or callable, default="squared_error"
+        A callable takes torch tensors `(output, y)` and returns one loss per row; `tolerance` is
+        then the largest acceptable loss.
+    {parameters}
+
+    Attributes
+    ----------
+    {attributes}
+
+    See Also
+    --------
+    PointwiseConstrainedClassifier : The same, with a bound on each row's log loss.
+    smallest_tolerance : The tightest bound that can be met.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skeverywhere import PointwiseConstrainedRegressor
+    >>> X = np.linspace(0, 1, 100)[:, None]
+    >>> y = X[:, 0] ** 2
+    >>> model = PointwiseConstrainedRegressor(tolerance=0.13, gamma=np.inf).fit(X, y)
+    >>> bool(np.abs(model.predict(X) - y).max() <= 0.13)
+    True
+    >>> model.certificate_.status
+    'optimal'
+    >>> np.flatnonzero(model.dual_coef_)
+    array([ 0, 99])
+    """
+
+    def __init__(
+        self,
+        tolerance: Any = "auto",
+        gamma: float = 5.0,
+        *,
+        tolerance_quantile: float = 0.95,
+        side: str = "both",
+        model: Any = "linear",
+        loss: Any = "squared_error",
+        alpha: float = 1e-4,
+        fit_intercept: bool = True,
+        preprocessor: Any = None,
+        objective: Any = None,
+        constraints: Mapping[str, Constraint] | None = None,
+        solver: Any = "auto",
+        tol: float = 1e-8,
+        max_iter: int | None = None,
+        warm_start: bool = False,
+        device: str | torch.device = "auto",
+        distributed: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+    ) -> None:
+        self.tolerance = tolerance
+        self.gamma = gamma
+        self.tolerance_quantile = tolerance_quantile
+        self.side = side
+        self.model = model
+        self.loss = loss
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.preprocessor = preprocessor
+        self.objective = objective
+        self.constraints = constraints
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.device = device
+        self.distributed = distributed
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the targets.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
+            Raw rows.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_outputs)
+            The predictions.
+        """
+        outputs = self._outputs(X)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The weights of a linear model, shaped as in `Ridge`."""
+        coef = self._linear_function().coef
+        return coef[0] if len(coef) == 1 else coef
+
+    @property
+    def intercept_(self) -> float | np.ndarray:
+        """The intercept of a linear model, shaped as in `Ridge`."""
+        intercept = self._linear_function().intercept
+        return intercept[0] if len(intercept) == 1 else intercept
+
+    def _check_targets(self, y: Any) -> np.ndarray:
+        y = required_targets(y, self)
+        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
+
+    def _fit_task(self, y: np.ndarray, weight: torch.Tensor, group: Group) -> Task:
+        loss = self._row_loss()
+        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
+        if len(mean) > 1 and not (self._takes_several_targets() and self.side == "both"):
+            raise ValueError(
+                f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
+                "callable, and side='both'. Otherwise use MultiOutputRegressor."
+            )
+        return Regression(
+            loss, mean, math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
+        )
+
+    def _takes_several_targets(self) -> bool:
+        return self.loss == "squared_error" or callable(self.loss)
+
+    def _row_loss(self) -> RowLoss:
+        if isinstance(self.loss, Huber):
+            return HuberError(check_number("The delta of Huber", self.loss.delta, positive=True))
+        if callable(self.loss):
+            return CallableLoss(self.loss)
+        if isinstance(self.loss, str) and self.loss in LOSSES:
+            return LOSSES[self.loss]
+        raise ValueError(
+            "loss must be 'squared_error', 'absolute_error', Huber(delta) or a function "
+            f"(output, y) -> one loss per row; got {self.loss!r}."
+        )
+
+    def _bounded_loss(self, task: Task) -> RowLoss:
+        check_choice("side", self.side, SIGNS)
+        return task.loss if self.side == "both" else task.loss.on_side(self.side)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self._takes_several_targets() is True
+        return tags

@@ -1,0 +1,194 @@
+"""One data set, compiled once for an estimator and solved at any tolerance and gamma."""
+
+import copy
+import hashlib
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils import check_consistent_length, check_random_state
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.problem import Conflict, Infeasible, Key, Problem, Solution, output_cache
+from skeverywhere._core.sample import Sample, normalized_weights
+from skeverywhere._estimators import compilation, conflicts
+from skeverywhere._estimators.compilation import BOUND
+from skeverywhere._estimators.encoder import Encoder
+from skeverywhere._estimators.monitor import Monitor, Observer
+from skeverywhere._estimators.validation import (
+    check_parameters,
+    check_weights,
+    is_auto,
+    resolve_model,
+)
+from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.solvers.base import Settings
+from skeverywhere.solvers.devices import select_device
+from skeverywhere.solvers.selection import candidate_solvers, select_solver
+from skeverywhere.tolerances import Tolerance, evaluate_tolerance
+
+
+class Training:
+    """Everything about a fit that depends on neither `tolerance` nor `gamma`.
+
+    It works on a copy of the estimator, so that a fit that fails leaves the original whole.
+    """
+
+    def __init__(self, estimator: Any, X: Any, y: Any, sample_weight: Any, group: Group) -> None:
+        self.model = resolve_model(estimator.model)
+        check_parameters(estimator, self.model)
+        self._solvers = candidate_solvers(estimator.solver, self.model)
+        self.estimator = estimator = estimator._shallow_copy()
+        self.group = group
+
+        X = estimator._check_rows(X, self.model, estimator.preprocessor, reset=True)
+        y = estimator._check_targets(y)
+        check_consistent_length(X, y)
+        sample_weight = check_weights(sample_weight, y)
+        weight, total_weight = normalized_weights(sample_weight, len(y), group)
+        self.task = task = estimator._fit_task(y, weight, group)
+        self.bounded_loss = estimator._bounded_loss(task)
+        y = task.check(y)
+        self.encoder = Encoder.fit(self.model, estimator.preprocessor, X, y, sample_weight, group)
+        self.full = Sample(
+            X, y, self.encoder(X), weight, total_weight, task, self.encoder.alike, group
+        )
+
+        # A row of weight zero is as good as absent.
+        self.kept, self.train, self._sample_weight = None, self.full, sample_weight
+        if sample_weight is not None and not sample_weight.all():
+            self.kept = np.flatnonzero(sample_weight)
+            self.train, self._sample_weight = self.full.subset(self.kept), sample_weight[self.kept]
+
+        self.constraints = {k: copy.copy(v) for k, v in (estimator.constraints or {}).items()}
+        self._extra = compilation.compile_constraints(self.constraints, self.train)
+        self._errors = self._objective = compilation.compile_objective(
+            estimator.objective, self.train
+        )
+        if estimator.objective is not None or self.bounded_loss != task.loss:
+            self._errors = self.train.term(self.bounded_loss)
+        self._y = task.encode(self.train.targets)
+        self._seed = group.gather(_draw_seed(estimator.random_state))[0]
+        self.ordinary: Solution | None = None
+        self._auto_tolerance: float | None = None
+
+    def problem(self, tolerance: float | np.ndarray, gamma: float) -> Problem:
+        """Return the problem at a tolerance that is one number, or one for each training row."""
+        if self.kept is not None and np.ndim(tolerance):
+            tolerance = np.asarray(tolerance)[self.kept]
+        train = self.train
+        terms = compilation.with_error_bound(self._objective, self._errors, train, tolerance, gamma)
+        return Problem(
+            terms={**terms, **self._extra},
+            alpha=float(self.estimator.alpha),
+            task=self.task,
+            train=train.rows,
+            y=self._y,
+            weight=train.weight,
+            sample_weight=self._sample_weight,
+            group=self.group,
+        )
+
+    def rule(self, tolerance: Any, gamma: float, start: Solution | None) -> Tolerance:
+        """Return the tolerance as something that can be evaluated on any rows."""
+        if not is_auto(tolerance):
+            return math.inf if tolerance is None else tolerance
+        if self._auto_tolerance is None:
+            self.configure(self.problem(1.0, gamma))  # Refuse before the ordinary fit, not after.
+            unbounded = self.problem(math.inf, 0.0)
+            ordinary, _ = self.solve(unbounded, start, preliminary=True)
+            self.ordinary = replace(ordinary, preliminary=True)
+            self._auto_tolerance = self._error_quantile(ordinary)
+        return self._auto_tolerance
+
+    def tolerances(self, rule: Tolerance) -> float | np.ndarray:
+        return evaluate_tolerance(rule, self.full)
+
+    def configure(self, problem: Problem) -> tuple[Any, Settings]:
+        """Choose the solver and the device."""
+        estimator = self.estimator
+        solver = select_solver(self._solvers, problem, self.model)
+        return solver, Settings(
+            tol=float(estimator.tol),
+            max_iter=estimator.max_iter,
+            fit_intercept=bool(estimator.fit_intercept),
+            device=select_device(estimator.device, solver),
+            seed=self._seed,
+        )
+
+    def solve(
+        self,
+        problem: Problem,
+        start: Solution | None,
+        *,
+        preliminary: bool = False,
+        observer: Observer | None = None,
+        tolerance: float | np.ndarray = math.inf,
+        auto: bool = False,
+    ) -> tuple[Solution, dict[str, np.ndarray]]:
+        """Return the solution and its history. `tolerance` and `auto` only word a conflict."""
+        solver, settings = self.configure(problem)
+        title = "ordinary fit" if preliminary else type(solver).__name__.lower()
+        verbose = bool(self.estimator.verbose) and self.group.rank == 0
+        try:
+            if not solver._proves_infeasibility and (twins := conflicts.conflict_of_twins(problem)):
+                raise Infeasible(twins)
+            with Monitor(title, verbose, observer) as monitor:
+                settings = replace(settings, report=monitor, preliminary=preliminary)
+                return solver._solve(problem, self.model, start, settings), monitor.history()
+        except Infeasible as proof:
+            raise self._worded(proof.conflict, problem, tolerance, auto) from None
+
+    def on_training_rows(self, key: Key, problem: Problem) -> bool:
+        return any(rows is self.train.rows for _, rows in problem.terms[key].inputs)
+
+    def positions(self, key: Key, index: np.ndarray, problem: Problem) -> np.ndarray:
+        """Return the positions of a term's rows among the rows that the user gave."""
+        if self.kept is not None and self.on_training_rows(key, problem):
+            return self.kept[index]
+        return index
+
+    def fingerprint(self) -> str:
+        """Return a digest of the training rows, to tell whether multipliers belong to them."""
+        data, digest = self.train.rows.data, hashlib.blake2b(np.ascontiguousarray(self._y))
+        if sparse.issparse(data) or (isinstance(data, np.ndarray) and data.dtype != object):
+            probe = data[:: max(len(self._y) // 1000, 1)]
+            digest.update(np.ascontiguousarray(probe.data if sparse.issparse(probe) else probe))
+        digest.update(b"" if self.kept is None else self.kept.tobytes())
+        return digest.hexdigest()
+
+    def _error_quantile(self, ordinary: Solution) -> float:
+        term = self._errors
+        errors = term.loss.error(term.combine(output_cache(ordinary.function)), term.target).numpy()
+        weights = self._sample_weight
+        if self.group.size > 1:
+            shards = self.group.gather(
+                (errors, np.ones(len(errors)) if weights is None else weights)
+            )
+            errors, weights = map(np.concatenate, zip(*shards, strict=True))
+        level = self.estimator.tolerance_quantile
+        quantile = np.quantile(errors, level, weights=weights, method="inverted_cdf")
+        # A perfect fit leaves only rounding errors, which no model could be held to.
+        size = self.group.largest(term.target.abs().max().item()) or 1.0
+        return max(float(quantile), 1e3 * torch.finfo(torch.float64).eps * size)
+
+    def _worded(
+        self, conflict: Conflict, problem: Problem, tolerance: float | np.ndarray, auto: bool
+    ) -> InfeasibleToleranceError:
+        positions: dict[str, np.ndarray] = {}
+        for key, index in conflict.rows.items():
+            found = self.positions(key, index, problem)
+            positions[key[0]] = np.union1d(positions.get(key[0], found), found)
+        return conflicts.infeasibility_error(
+            conflict, positions, tolerance, auto and BOUND in conflict.rows
+        )
+
+
+def _draw_seed(random_state: Any) -> int:
+    """Return a seed, leaving NumPy's global generator and the user's own as they are."""
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    return int(copy.deepcopy(check_random_state(random_state)).randint(2**31 - 1))

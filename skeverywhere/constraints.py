@@ -1,0 +1,259 @@
+"""Requirements that must hold on every row, beside the bound on the error."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from torch import Tensor
+
+from skeverywhere._core.checks import check_number
+from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.problem import Term
+from skeverywhere._core.rows import as_tensor
+from skeverywhere._core.sample import Sample
+from skeverywhere.tolerances import Tolerance, evaluate_tolerance
+
+__all__ = ["CustomConstraint", "Invariance", "Monotonic", "RequiredCases"]
+
+Transform = Callable[[Any], Any] | Sequence[Callable[[Any], Any]]
+
+
+class Constraint(BaseEstimator, ABC):
+    """A requirement on each row, which compiles to terms."""
+
+    gamma: float
+
+    def _own_sample(self, train: Sample) -> Sample:
+        """Return the rows on which a fit imposes the requirement."""
+        return train
+
+    @abstractmethod
+    def _terms(self, sample: Sample) -> list[Term]:
+        """State the requirement on any rows. Each term has one entry for each of them."""
+
+    def _checked_gamma(self) -> float:
+        return check_number("gamma", self.gamma, infinite=True)
+
+
+def positive_where_hard(tolerance: float | np.ndarray, gamma: float) -> float | np.ndarray:
+    """Refuse a hard bound of zero, which rounding alone would break."""
+    if math.isinf(gamma) and np.any(tolerance == 0):
+        raise ValueError(
+            "A tolerance of 0 cannot be met exactly in floating point, as gamma=np.inf demands. "
+            "Give every row a small positive tolerance, or use a finite gamma."
+        )
+    return tolerance
+
+
+def _difference_terms(
+    sample: Sample,
+    transform: Transform,
+    loss: RowLoss,
+    target: Tensor,
+    tolerance: float | np.ndarray,
+    gamma: float,
+) -> list[Term]:
+    """Bound a loss of f(transform(X)) − f(X), with one term for each transform."""
+    functions = list(transform) if isinstance(transform, Sequence) else [transform]
+    if not functions or not all(map(callable, functions)):
+        raise ValueError(
+            "transform must be a function from rows to rows, such as Shift or Swap, or a list of "
+            f"them; got {transform!r}."
+        )
+    terms = []
+    for function in functions:
+        # A copy, as a user's function may change its argument in place.
+        moved = sample.encode(function(copy.deepcopy(sample.X)))
+        if len(moved) != len(sample):
+            raise ValueError(
+                f"A transform must keep every row: it made {len(moved)} rows of {len(sample)}."
+            )
+        # A row that does not move complies exactly, and has no room for a safety margin.
+        bounds = np.where(moved.same_as(sample.rows), np.inf, tolerance)
+        inputs = ((1.0, moved), (-1.0, sample.rows))
+        targets, weight = target.expand(len(sample), -1), sample.weight / len(functions)
+        terms.append(Term(inputs, loss, targets, weight, 0.0, as_tensor(bounds), gamma))
+    return terms
+
+
+class Invariance(Constraint):
+    """Require ‖f(transform(x)) − f(x)‖₂ ≤ tolerance on every training row.
+
+    f is the prediction, the logit for two classes, or the centred logits for more. The loss that
+    `gamma` multiplies is the square of this distance.
+
+    Parameters
+    ----------
+    transform : callable or list of callables
+        A map from raw rows to raw rows, such as :class:`Swap`. With a list, all are required.
+    tolerance : float, callable or dict
+        The largest acceptable distance, in any form that the estimator's `tolerance` takes,
+        except "auto".
+    gamma : float, default=np.inf
+        The cap on each row's multiplier. The default makes the constraint hard.
+
+    Examples
+    --------
+    >>> from skeverywhere import Invariance, PointwiseConstrainedRegressor, Swap
+    >>> blind = Invariance(Swap({0: {0: 1, 1: 0}}), tolerance=0.1)
+    >>> model = PointwiseConstrainedRegressor(None, constraints={"blind": blind})
+    >>> model.fit([[0, 1], [1, 1], [0, 2], [1, 2]], [1, 2, 2, 3]).coef_.round(2)
+    array([0.1, 1. ])
+    """
+
+    def __init__(self, transform: Transform, tolerance: Tolerance, gamma: float = np.inf) -> None:
+        self.transform = transform
+        self.tolerance = tolerance
+        self.gamma = gamma
+
+    def _terms(self, sample: Sample) -> list[Term]:
+        gamma, task = self._checked_gamma(), sample.task
+        tolerance = positive_where_hard(evaluate_tolerance(self.tolerance, sample), gamma)
+        zero = torch.zeros(1, task.n_outputs, dtype=torch.float64)
+        return _difference_terms(sample, self.transform, task.distance(), zero, tolerance, gamma)
+
+
+class Monotonic(Constraint):
+    """Require f(transform(x)) ≥ f(x) on every training row.
+
+    f is the prediction, or the probability of a class. The requirement covers the given steps
+    from the training rows, and says nothing of other steps.
+
+    Parameters
+    ----------
+    transform : callable or list of callables
+        A map from raw rows to raw rows, such as :class:`Shift`. With a list, all are required.
+    gamma : float, default=np.inf
+        The cap on each row's multiplier. The default makes the constraint hard.
+    label : class label, default=None
+        The class whose probability must not fall; with two classes, the second by default. With
+        more, its logit must rise at least as much as every other, which keeps the problem convex.
+        Violations are in logits.
+
+    Examples
+    --------
+    >>> from skeverywhere import Monotonic, PointwiseConstrainedRegressor, Shift
+    >>> model = PointwiseConstrainedRegressor(None, constraints={"up": Monotonic(Shift(0, 1))})
+    >>> model.fit([[0], [1], [2]], [3, 2, 1]).predict([[0], [2]]).round(4)
+    array([2., 2.])
+    """
+
+    def __init__(self, transform: Transform, gamma: float = np.inf, *, label: Any = None) -> None:
+        self.transform = transform
+        self.gamma = gamma
+        self.label = label
+
+    def _terms(self, sample: Sample) -> list[Term]:
+        loss, target = sample.task.decrease(self.label)
+        return _difference_terms(sample, self.transform, loss, target, 0.0, self._checked_gamma())
+
+
+class RequiredCases(Constraint):
+    """Require a small error on rows of its own, which stay out of the objective.
+
+    Parameters
+    ----------
+    X : array-like or DataFrame of shape (n_cases, n_features)
+        The cases, as raw rows of the same form as the training rows. In a Pipeline the estimator
+        sees transformed rows and these are not transformed: use `preprocessor=` instead.
+    y : array-like of shape (n_cases,)
+        Their targets.
+    tolerance : float, callable or dict, default=None
+        The largest acceptable error, in any form that the estimator's `tolerance` takes, except
+        "auto".
+    gamma : float, default=np.inf
+        The cap on each case's multiplier. The default makes the constraint hard.
+    margin : float, default=None
+        For classifiers, in place of `tolerance`: the lead that the true class's logit must have
+        over every other. Any positive margin gets the cases right.
+
+    Examples
+    --------
+    >>> from skeverywhere import PointwiseConstrainedClassifier, RequiredCases
+    >>> cases = RequiredCases([[1.0]], ["yes"], margin=0.1)
+    >>> model = PointwiseConstrainedClassifier(None, constraints={"cases": cases})
+    >>> model.fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"]).predict([[1]]).tolist()
+    ['yes']
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        tolerance: Tolerance | None = None,
+        gamma: float = np.inf,
+        *,
+        margin: float | None = None,
+    ) -> None:
+        self.X = X
+        self.y = y
+        self.tolerance = tolerance
+        self.gamma = gamma
+        self.margin = margin
+
+    def __sklearn_clone__(self) -> Self:
+        """Share the cases with the clone, in place of copying them for every candidate."""
+        clone = copy.copy(self)
+        clone.tolerance = copy.deepcopy(self.tolerance)
+        return clone
+
+    def _own_sample(self, train: Sample) -> Sample:
+        return train.other(self.X, self.y)
+
+    def _terms(self, sample: Sample) -> list[Term]:
+        gamma, task = self._checked_gamma(), sample.task
+        if (self.tolerance is None) == (self.margin is None):
+            raise ValueError("RequiredCases takes either a tolerance or a margin.")
+        if self.tolerance is None:
+            lead = check_number("margin", self.margin)
+            return [sample.term(task.margin(), tolerance=-lead, gamma=gamma)]
+        tolerance = positive_where_hard(evaluate_tolerance(self.tolerance, sample), gamma)
+        return [sample.term(task.loss, tolerance=tolerance, gamma=gamma)]
+
+
+class CustomConstraint(Constraint):
+    """Require `function(output, y)` ≤ tolerance on every training row.
+
+    The function is not known to be convex, so the fit's status is at best "local".
+
+    Parameters
+    ----------
+    function : callable
+        Takes torch tensors of outputs and targets, and returns one differentiable value per row.
+        Outputs are predictions or logits, of shape (n_rows,) where there is one for each row.
+        Classes come as their positions in `classes_`.
+    tolerance : float, callable or dict
+        The largest acceptable value. A number may be negative.
+    gamma : float, default=np.inf
+        The cap on each row's multiplier. The default makes the constraint hard.
+
+    Examples
+    --------
+    >>> from skeverywhere import CustomConstraint, PointwiseConstrainedRegressor
+    >>> cap = CustomConstraint(lambda output, y: output, tolerance=2.5)
+    >>> model = PointwiseConstrainedRegressor(None, constraints={"cap": cap})
+    >>> model.fit([[1], [2], [3]], [1, 2, 3]).predict([[3]]).round(2)
+    array([2.5])
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Tensor, Tensor], Tensor],
+        tolerance: Tolerance,
+        gamma: float = np.inf,
+    ) -> None:
+        self.function = function
+        self.tolerance = tolerance
+        self.gamma = gamma
+
+    def _terms(self, sample: Sample) -> list[Term]:
+        if not callable(self.function):
+            raise ValueError(f"function must take (output, y); got {self.function!r}.")
+        tolerance = evaluate_tolerance(self.tolerance, sample, signed=True)
+        loss = CallableLoss(self.function)
+        return [sample.term(loss, tolerance=tolerance, gamma=self._checked_gamma())]

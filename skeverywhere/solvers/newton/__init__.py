@@ -1,0 +1,1 @@
+"""The exact solver of convex problems with linear and kernel models."""

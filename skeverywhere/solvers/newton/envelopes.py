@@ -1,0 +1,277 @@
+"""Each term's augmented Lagrangian, as a function of its outputs.
+
+With g = ℓ − c, multipliers λ and a stiffness ρ, the hinge gamma·max(0, g) is replaced by its smooth
+envelope max over 0 ≤ μ ≤ gamma of μ·g − (μ − λ)²/2ρ. The maximiser μ = clip(λ + ρg, 0, gamma) is
+the effective multiplier. Where it is not clipped, the row is active and adds ρ∇g∇gᵀ to the Hessian.
+
+Quantities of one row are columns, of shape (n_rows, 1), so that they broadcast against outputs.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from skeverywhere._core.losses.base import Curvature, PolyhedralLoss, RowLoss, SmoothLoss, row_sum
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    return torch.dot(a.ravel(), b.ravel()).item()
+
+
+class Spikes(NamedTuple):
+    """The curvature of the active rows: vector·vectorᵀ on each indexed row's outputs."""
+
+    index: Tensor  # A row may occur more than once.
+    vectors: Tensor  # (len(index), n_outputs)
+
+
+class Minorant(NamedTuple):
+    """An affine function of the outputs that is below the term everywhere."""
+
+    value: float  # At the current outputs.
+    slopes: Tensor
+    multipliers: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Envelope(ABC):
+    """One term, at fixed multipliers. A gamma of zero leaves only its cost."""
+
+    loss: RowLoss
+    target: Tensor
+    weight: Tensor
+    threshold: Tensor  # Per row, or of shape (1, 1).
+    cost: float
+    gamma: float
+
+    @abstractmethod
+    def at(self, z: Tensor, pull: "Pull | None") -> "Point":
+        """Evaluate the envelope at the outputs `z`."""
+
+    @abstractmethod
+    def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
+        """Return λ in the shape that `Pull` holds, from one multiplier per row."""
+
+
+class Pull(NamedTuple):
+    """The state of a constraint between two updates: μ = clip(offset + ρ·ℓ)."""
+
+    multipliers: Tensor  # λ
+    stiffness: float  # ρ
+    offset: Tensor  # λ − ρ·c, for the threshold c that is aimed at.
+
+
+class Point(ABC):
+    """An envelope at given outputs."""
+
+    envelope: Envelope
+    pull: Pull | None
+    z: Tensor
+    loss: Tensor
+    multipliers: Tensor | None  # μ, with a column for each piece.
+    slopes: Tensor  # The gradient in the outputs, weights included.
+
+    @abstractmethod
+    def curvature(self) -> Curvature | None:
+        """Return the smooth part of the Hessian, weights included."""
+
+    @abstractmethod
+    def spikes(self) -> Spikes | None:
+        """Return the part of the Hessian that comes from the active rows."""
+
+    @abstractmethod
+    def bend(self, dz: Tensor) -> float:
+        """Return the second derivative along `dz`."""
+
+    @abstractmethod
+    def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
+        """Return a minorant with the slopes that a Hessian predicts at z + dz, where it can.
+
+        `curvature` is the smooth part of that Hessian, which may be from an earlier point.
+        """
+
+    @abstractmethod
+    def steepness(self) -> Tensor:
+        """Return the size of each row's ∇ℓ."""
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothEnvelope(Envelope):
+    """cost·ℓ and the hinge of a smooth loss."""
+
+    loss: SmoothLoss
+
+    def at(self, z: Tensor, pull: Pull | None) -> "SmoothPoint":
+        return SmoothPoint(self, z, pull)
+
+    def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
+        return multipliers
+
+
+class SmoothPoint(Point):
+    envelope: SmoothEnvelope
+
+    def __init__(self, envelope: SmoothEnvelope, z: Tensor, pull: Pull | None) -> None:
+        self.envelope, self.z, self.pull, self.multipliers = envelope, z, pull, None
+        self.loss, self._gradient, self._curvature = envelope.loss.expand(z, envelope.target)
+        if pull is not None:
+            self.multipliers = pull.offset.add(self.loss, alpha=pull.stiffness)
+            self.multipliers.clamp_(0, envelope.gamma)
+        self._force = self._weighted(self.multipliers)
+        self.slopes = self._force * self._gradient
+        self._active: Tensor | None = None
+
+    def _weighted(self, multipliers: Tensor | None) -> Tensor:
+        """Return weight·(cost + μ), the factor on each row's loss in the Lagrangian."""
+        weight, cost = self.envelope.weight, self.envelope.cost
+        if multipliers is None:
+            return weight if cost == 1 else cost * weight
+        if cost == 1:
+            return torch.addcmul(weight, weight, multipliers)
+        return (multipliers + cost).mul_(weight)
+
+    def _active_rows(self) -> Tensor:
+        if self._active is None and self.multipliers is not None:
+            mu = self.multipliers.ravel()
+            self._active = ((mu > 0) & (mu < self.envelope.gamma)).nonzero().ravel()
+        assert self._active is not None
+        return self._active
+
+    def curvature(self) -> Curvature:
+        return Curvature(self._force * self._curvature.scale, self._curvature.probabilities)
+
+    def spikes(self) -> Spikes | None:
+        if self.pull is None:
+            return None
+        index = self._active_rows()
+        root = self.envelope.weight.index_select(0, index).mul_(self.pull.stiffness).sqrt_()
+        return Spikes(index, self._gradient.index_select(0, index).mul_(root))
+
+    def bend(self, dz: Tensor) -> float:
+        smooth = dot(self._curvature.times(dz).mul_(self._force), dz)
+        return smooth + _spike_bend(self.spikes(), dz)
+
+    def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
+        envelope, gradient = self.envelope, self._gradient
+        assert curvature is not None
+        change, multipliers = curvature.times(dz), self.multipliers
+        if self.pull is not None and multipliers is not None:
+            # Active rows move their multiplier. What the clip takes off is left to the tilt.
+            index, multipliers = self._active_rows(), multipliers.clone()
+            rise = row_sum(gradient[index] * dz[index]).mul_(self.pull.stiffness)
+            wanted = rise.add_(multipliers[index])
+            multipliers[index] = allowed = wanted.clamp(0, envelope.gamma)
+            change[index] += envelope.weight[index] * (wanted - allowed) * gradient[index]
+        force = self._weighted(multipliers)
+        change.div_(force).masked_fill_(force == 0, 0.0)
+        change, drop = envelope.loss.tilt(self.z, envelope.target, change)
+        value = -dot(force, drop.sub_(self.loss))
+        if multipliers is None:
+            multipliers = force.new_zeros(1, 1)
+        else:
+            value -= dot(envelope.weight, multipliers * envelope.threshold)
+        return Minorant(value, change.add_(gradient).mul_(force), multipliers)
+
+    def steepness(self) -> Tensor:
+        return row_sum(self._gradient.abs())
+
+
+@dataclass(frozen=True, eq=False)
+class PolyhedralEnvelope(Envelope):
+    """The hinge of a maximum of affine pieces. Their multipliers share the row's cap."""
+
+    loss: PolyhedralLoss
+
+    def at(self, z: Tensor, pull: Pull | None) -> "PolyhedralPoint":
+        assert pull is not None
+        return PolyhedralPoint(self, z, pull)
+
+    def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
+        pieces = self.loss.pieces(z, self.target)
+        largest = (pieces == pieces.amax(dim=1, keepdim=True)).to(z.dtype)
+        return largest * multipliers / row_sum(largest)
+
+
+def project_on_capped_simplex(values: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """Return the nearest rows with μ ≥ 0 and Σμ ≤ cap, and which of them reach the cap."""
+    projected = values.clamp(min=0)
+    capped = row_sum(projected) >= cap
+    if values.shape[1] == 1 or math.isinf(cap):
+        return projected.clamp_(max=cap), capped
+    # Measured from the largest entry, so that a stiffness of 1e12 cancels nothing.
+    values = (values - values.amax(dim=1, keepdim=True)).clamp_(min=-cap)
+    level = torch.full_like(values[:, :1], -cap)
+    for _ in range(values.shape[1] - 1):  # Michelot's method: each round drops a piece, or is done.
+        above = (values > level).to(values.dtype)
+        level = (row_sum(values * above) - cap).div_(row_sum(above))
+    return torch.where(capped, values.sub_(level).clamp_(min=0), projected), capped
+
+
+class PolyhedralPoint(Point):
+    envelope: PolyhedralEnvelope
+    pull: Pull
+    multipliers: Tensor
+
+    def __init__(self, envelope: PolyhedralEnvelope, z: Tensor, pull: Pull) -> None:
+        self.envelope, self.z, self.pull = envelope, z, pull
+        self._pieces = envelope.loss.pieces(z, envelope.target)
+        self.loss = self._pieces.amax(dim=1, keepdim=True)
+        self.multipliers, self._capped = project_on_capped_simplex(
+            pull.offset.add(self._pieces, alpha=pull.stiffness), envelope.gamma
+        )
+        self.slopes = self._slopes(self.multipliers)
+
+    def _slopes(self, multipliers: Tensor) -> Tensor:
+        envelope = self.envelope
+        return envelope.weight * envelope.loss.slope(multipliers, envelope.target)
+
+    def _movable(self) -> tuple[Tensor, Tensor]:
+        """Return the positive pieces, and the share of a change that each returns at the cap."""
+        positive = (self.multipliers > 0).to(self.z.dtype)
+        return positive, positive * self._capped / row_sum(positive).clamp(min=1)
+
+    def _rise(self, dz: Tensor) -> Tensor:
+        """Return the change of μ/ρ along `dz`: the pieces' change, projected on the active face."""
+        positive, share = self._movable()
+        change = self.envelope.loss.linear(dz, self.envelope.target) * positive
+        return change - share * row_sum(change)
+
+    def curvature(self) -> None:
+        return None
+
+    def spikes(self) -> Spikes:
+        envelope, (positive, share) = self.envelope, self._movable()
+        index, piece = (positive > share).nonzero().unbind(dim=1)
+        mixture = -share[index]
+        mixture.scatter_add_(1, piece.unsqueeze(1), torch.ones_like(mixture[:, :1]))
+        root = (envelope.weight[index] * self.pull.stiffness).sqrt_()
+        return Spikes(index, root * envelope.loss.slope(mixture, envelope.target[index]))
+
+    def bend(self, dz: Tensor) -> float:
+        return self.pull.stiffness * dot(self.envelope.weight, row_sum(self._rise(dz).square()))
+
+    def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
+        envelope = self.envelope
+        wanted = self.multipliers.add(self._rise(dz), alpha=self.pull.stiffness).clamp_(min=0)
+        total = row_sum(wanted)
+        capped = (total >= envelope.gamma * (1 - 1e-12)) & (total > 0)
+        multipliers = torch.where(capped, wanted / total * envelope.gamma, wanted)
+        excess = row_sum(multipliers * (self._pieces - envelope.threshold))
+        reported = total.masked_fill(capped, envelope.gamma)
+        return Minorant(dot(envelope.weight, excess), self._slopes(multipliers), reported)
+
+    def steepness(self) -> Tensor:
+        envelope, largest = self.envelope, self._pieces.argmax(dim=1, keepdim=True)
+        mixture = torch.zeros_like(self._pieces).scatter_(1, largest, 1.0)
+        return row_sum(envelope.loss.slope(mixture, envelope.target).abs())
+
+
+def _spike_bend(spikes: Spikes | None, dz: Tensor) -> float:
+    if spikes is None:
+        return 0.0
+    along = row_sum(dz.index_select(0, spikes.index).mul_(spikes.vectors))
+    return dot(along, along)

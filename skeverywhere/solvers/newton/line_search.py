@@ -1,0 +1,87 @@
+"""The search along a Newton direction, by root-finding on the derivative.
+
+Outputs are linear in the step, so a trial never touches the rows. Values are not compared, since
+near the solution their differences are lost in rounding long before the derivative's are.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from skeverywhere.solvers.newton.envelopes import dot
+from skeverywhere.solvers.newton.program import Iterate
+
+ACCEPTED_SLOPE = 0.1
+MAX_TRIALS = 40
+
+
+class Line(NamedTuple):
+    """A direction in θ, with the change of each design's outputs along it."""
+
+    theta: Tensor
+    outputs: list[Tensor]
+    decrement: float  # Minus the derivative at the start.
+
+
+class Step(NamedTuple):
+    iterate: Iterate
+    length: float
+    slope: float  # The derivative that is left, as a fraction of the first.
+
+
+def line_search(start: Iterate, line: Line) -> Step:
+    """Return a point near the minimum of the convex objective along the line."""
+    program, pulls = start.program, start.pulls
+    changes = [line.outputs[part.source] for part in program.parts]
+    if not line.decrement > 0:
+        return Step(start, 0.0, 0.0)
+
+    def move(length: float) -> Iterate:
+        moved = [z.add(dz, alpha=length) for z, dz in zip(start.outputs, line.outputs, strict=True)]
+        return program.at(start.theta.add(line.theta, alpha=length), pulls, moved)
+
+    def slope_at(trial: Iterate) -> float:
+        rows = sum(dot(point.slopes, dz) for point, dz in zip(trial.points, changes, strict=True))
+        return (
+            program.group.total(rows) + dot(trial.penalty_gradient, line.theta)
+        ) / line.decrement
+
+    def bend_at(trial: Iterate) -> float:
+        rows = sum(point.bend(dz) for point, dz in zip(trial.points, changes, strict=True))
+        penalty = dot(program.penalty.times(line.theta), line.theta)
+        return (program.group.total(rows) + penalty) / line.decrement
+
+    length, low, high, low_slope, high_slope = 1.0, 0.0, math.inf, -1.0, math.inf
+    for n_trials in range(MAX_TRIALS):
+        trial = move(length)
+        slope = slope_at(trial)
+        if -ACCEPTED_SLOPE <= slope <= (1e-3 if n_trials == 0 else 0.0):
+            return Step(trial, length, slope)
+        bend = bend_at(trial)
+        # Past the minimum, a small slope is enough only if it is small for the curvature too.
+        if 0 < slope <= ACCEPTED_SLOPE * min(1.0, length * bend):
+            return Step(trial, length, slope)
+        del trial
+        if slope < 0:
+            low, low_slope = length, slope
+        else:
+            high, high_slope = length, slope
+        if high - low <= 1e-9 * low:
+            break
+        newton = length - slope / bend if bend > 0 else math.nan
+        length = _next_length(newton, low, high, low_slope, high_slope, n_trials)
+    return Step(move(low), low, low_slope)
+
+
+def _next_length(
+    newton: float, low: float, high: float, low_slope: float, high_slope: float, n_trials: int
+) -> float:
+    if math.isinf(high):
+        return newton if low < newton < 100 * low else 100 * low
+    if low < newton < high and (n_trials < 6 or n_trials % 2):
+        return newton
+    if low == 0:
+        secant = high / (1 + high_slope) if math.isfinite(high_slope) else 0.0
+        return min(max(secant, 1e-3 * high), high / 10 if n_trials else high / 2)
+    return math.sqrt(low * high)

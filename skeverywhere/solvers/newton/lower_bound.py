@@ -1,0 +1,75 @@
+"""A lower bound on the optimum that holds whatever the solver has done.
+
+Each term is above an affine function of its outputs. With s the slopes of these minorants, A the
+design, R the penalty's Hessian and any direction p, every θ + Δ has an objective of at least
+
+    Σ minorants(θ) + penalty(θ) − ½·pᵀRp + r·Δ,    where r = Aᵀs + ∇penalty(θ) + Rp.
+
+Slopes that are linearised along the Newton direction p make r vanish. The residual r is measured
+on all rows, and unless it is at rounding level there is no bound. The usual estimate, the
+Lagrangian less half the Newton decrement, is often above the optimum.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from skeverywhere._core.losses.base import row_sum
+from skeverywhere.solvers.newton.envelopes import dot
+from skeverywhere.solvers.newton.line_search import Line
+from skeverywhere.solvers.newton.program import Iterate
+from skeverywhere.solvers.newton.systems import Direction
+
+LARGEST_RESIDUAL = 1e-10  # Relative to the slopes that cancel in it.
+
+
+class Proof(NamedTuple):
+    bound: float
+    multipliers: list[Tensor] | None  # For each part, the ones that the bound rests on.
+
+
+TRIVIAL = Proof(0.0, None)  # No objective is negative.
+
+
+def lower_bound(iterate: Iterate, direction: Direction, line: Line) -> Proof:
+    program, space, group = iterate.program, iterate.program.space, iterate.program.group
+    minorants = [
+        point.minorant(line.outputs[part.source], curvature)
+        for part, point, curvature in zip(
+            program.parts, iterate.points, direction.curvatures, strict=True
+        )
+    ]
+    bent = program.penalty.times(line.theta)
+    penalty_slope = iterate.penalty_gradient + bent
+    residual = _norm(program.pull_back([m.slopes for m in minorants]).add_(penalty_slope))
+    force = group.total(sum(torch.linalg.vector_norm(m.slopes, 1).item() for m in minorants))
+    if not residual <= LARGEST_RESIDUAL * (force + _norm(penalty_slope)):
+        return TRIVIAL
+
+    value = group.total(sum(m.value for m in minorants))
+    value += iterate.penalty - dot(bent, line.theta) / 2
+    # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
+    reach = _norm(iterate.theta[: space.basis.rank]) + _norm(line.theta) + space.spread
+    value -= residual * reach + force * space.basis.distortion(iterate.theta)
+    return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL
+
+
+def rounding_floor(iterate: Iterate, noise: float) -> float:
+    """Return the change in the objective that errors of size `noise` in the outputs can make."""
+    group, floor = iterate.program.group, 0.0
+    size = group.largest(max(z.abs().max().item() for z in iterate.outputs))
+    noise = min(noise, 1e-9 * max(size, iterate.program.space.spread))  # Beyond, it is no answer.
+    for part, point in zip(iterate.program.parts, iterate.points, strict=True):
+        envelope = point.envelope
+        force = envelope.cost + (0.0 if point.multipliers is None else row_sum(point.multipliers))
+        if part.tolerance is None:  # A cost in the form of a hinge counts in full at its kink too.
+            force = envelope.cost + envelope.gamma
+        change = noise * (point.steepness() + noise) + envelope.loss.resolution
+        floor += dot(envelope.weight, force * change)
+    return group.total(floor)
+
+
+def _norm(tensor: Tensor) -> float:
+    return math.sqrt(dot(tensor, tensor))

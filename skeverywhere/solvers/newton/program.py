@@ -1,0 +1,222 @@
+"""A problem in the solver's coordinates and on its device, and the iterates on it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss, row_sum
+from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
+from skeverywhere._core.rows import Rows
+from skeverywhere.solvers.newton.basis import Basis, apply, fit_basis
+from skeverywhere.solvers.newton.design import Design, make_design
+from skeverywhere.solvers.newton.envelopes import (
+    Envelope,
+    Point,
+    PolyhedralEnvelope,
+    Pull,
+    SmoothEnvelope,
+    dot,
+)
+
+Inputs = tuple[tuple[float, Rows], ...]
+
+
+class Quadratic(Protocol):
+    """The part of the objective that is a convex quadratic in θ."""
+
+    def expand(self, theta: Tensor) -> tuple[float, Tensor]:
+        """Return the value and the gradient."""
+
+    def times(self, direction: Tensor) -> Tensor:
+        """Multiply by the Hessian."""
+
+    def dense(self, n_outputs: int) -> Tensor:
+        """Return the Hessian, for θ flattened one output after another."""
+
+
+class Penalty(NamedTuple):
+    """½·θᵀRθ, summed over the outputs."""
+
+    matrix: Tensor  # R, or its diagonal.
+
+    def expand(self, theta: Tensor) -> tuple[float, Tensor]:
+        gradient = self.times(theta)
+        return dot(gradient, theta) / 2, gradient
+
+    def times(self, direction: Tensor) -> Tensor:
+        return apply(self.matrix, direction)
+
+    def dense(self, n_outputs: int) -> Tensor:
+        return self.matrix if n_outputs == 1 else torch.block_diag(*[self.matrix] * n_outputs)
+
+
+class Part(NamedTuple):
+    """An envelope, with the design that feeds it."""
+
+    key: Key
+    envelope: Envelope
+    source: int  # The position of its design.
+    tolerance: Tensor | None  # None where there is no bound to stay strictly within.
+    natural_loss: float  # The loss at an error of the target's spread.
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Minimise Σ envelope(design·θ) + penalty(θ)."""
+
+    parts: Sequence[Part]
+    designs: Sequence[Design]
+    penalty: Quadratic
+    space: "Space"
+    group: Group
+
+    def at(
+        self, theta: Tensor, pulls: Sequence[Pull | None], outputs: list[Tensor] | None = None
+    ) -> "Iterate":
+        outputs = self.outputs(theta) if outputs is None else outputs
+        points = [
+            part.envelope.at(outputs[part.source], pull)
+            for part, pull in zip(self.parts, pulls, strict=True)
+        ]
+        return Iterate(self, theta, outputs, points, *self.penalty.expand(theta))
+
+    def outputs(self, theta: Tensor) -> list[Tensor]:
+        return [design.matvec(theta) for design in self.designs]
+
+    def pull_back(self, slopes: Sequence[Tensor]) -> Tensor:
+        """Return the gradient in θ of a function with these slopes in each part's outputs."""
+        by_design: dict[int, Tensor] = {}
+        for part, slope in zip(self.parts, slopes, strict=True):
+            by_design[part.source] = (
+                by_design[part.source] + slope if part.source in by_design else slope
+            )
+        first, *rest = (self.designs[source].rmatvec(slope) for source, slope in by_design.items())
+        return self.group.sum(sum(rest, first))
+
+
+class Progress(NamedTuple):
+    """How far an iterate is from the solution."""
+
+    primal: float  # The objective, without the hard constraints.
+    complementarity: float  # The gap that would be left if θ minimised the Lagrangian.
+    movement: float  # Σ w·(μ − λ)²/ρ, the gain of the next multiplier update.
+
+
+@dataclass(eq=False)
+class Iterate:
+    """The program at one θ."""
+
+    program: Program
+    theta: Tensor
+    outputs: list[Tensor]
+    points: list[Point]
+    penalty: float
+    penalty_gradient: Tensor
+
+    @property
+    def pulls(self) -> list[Pull | None]:
+        return [point.pull for point in self.points]
+
+    def gradient(self) -> Tensor:
+        return self.program.pull_back([p.slopes for p in self.points]).add_(self.penalty_gradient)
+
+    @cached_property
+    def progress(self) -> Progress:
+        primal = complementarity = movement = 0.0
+        for point in self.points:
+            envelope, weight = point.envelope, point.envelope.weight
+            if envelope.cost:
+                primal += envelope.cost * dot(weight, point.loss)
+            if point.pull is None or point.multipliers is None:
+                continue
+            excess, total = point.loss - envelope.threshold, row_sum(point.multipliers)
+            if math.isinf(envelope.gamma):
+                complementarity += dot(weight, excess.abs_().mul_(total))
+            else:
+                hinge = envelope.gamma * dot(weight, excess.clamp(min=0))
+                primal += hinge
+                complementarity += hinge - dot(weight, excess.mul_(total))
+            change = point.multipliers - point.pull.multipliers
+            movement += dot(weight * change, change) / point.pull.stiffness
+        total_of = self.program.group.total
+        return Progress(
+            total_of(primal) + self.penalty, total_of(complementarity), total_of(movement)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The coordinates and the designs, which every tolerance and gamma on the same rows share."""
+
+    basis: Basis
+    designs: Mapping[Inputs, Design]
+    ridge: float  # The basis whitens the rows' Gram matrix plus ridge times the identity.
+    spread: float
+    unit: float
+    logits: bool  # Several logits: adding a constant to all of them changes nothing.
+
+    @classmethod
+    def fit(
+        cls, problem: Problem, features: Mapping[Rows, Rows], intercept: bool, device: torch.device
+    ) -> "Space":
+        task, group = problem.task, problem.group
+        # The penalty, in units of the loss's typical curvature.
+        ridge = problem.alpha * task.spread**2 / (2 * task.unit)
+        views = [(features[problem.train], problem.weight)]
+        for rows in problem.views[1:]:
+            weight = torch.tensor(1 / group.total(len(rows)), dtype=torch.float64)
+            views.append((features[rows], weight.expand(len(rows))))
+        basis = fit_basis(views, ridge, intercept, group).to(device)
+        designs = {
+            inputs: make_design([(sign, features[rows]) for sign, rows in inputs], basis)
+            for inputs in dict.fromkeys(term.inputs for term in problem.terms.values())
+        }
+        logits = task.is_classification and task.n_outputs > 1
+        return cls(basis, designs, ridge, task.spread, task.unit, logits)
+
+    @cached_property
+    def norm_matrix(self) -> Tensor:
+        return self.basis.norm_matrix()
+
+    def program(self, problem: Problem) -> Program:
+        terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
+        sources = list(dict.fromkeys(term.inputs for term in terms.values()))
+        parts = [
+            part
+            for key, term in terms.items()
+            for part in self._parts(key, term, sources.index(term.inputs))
+        ]
+        designs = [self.designs[inputs] for inputs in sources]
+        return Program(
+            parts, designs, Penalty(problem.alpha * self.norm_matrix), self, problem.group
+        )
+
+    def _parts(self, key: Key, term: Term, source: int) -> list[Part]:
+        device, loss = self.basis.mean.device, term.loss
+        target = term.target.to(device)
+        weight = term.weight.unsqueeze(1).contiguous().to(device)
+        natural = loss.threshold(torch.tensor(self.spread, dtype=torch.float64)).item()
+        threshold, tolerance, gamma = weight.new_zeros(1, 1), None, 0.0
+        if term.constrained and term.tolerance is not None:
+            rows = slice(1 if term.tolerance.stride(0) == 0 else None)
+            tolerance = term.tolerance[rows].unsqueeze(1).to(device)
+            threshold, gamma = loss.threshold(tolerance).clamp(max=FAR), term.gamma
+
+        if isinstance(loss, SmoothLoss):
+            smooth = SmoothEnvelope(loss, target, weight, threshold, term.cost, gamma)
+            return [Part(key, smooth, source, tolerance, natural)]
+        assert isinstance(loss, PolyhedralLoss)
+        parts = []
+        if term.cost:  # cost·|r| is itself a hinge, with threshold 0 and cap `cost`.
+            cost = PolyhedralEnvelope(loss, target, weight, weight.new_zeros(1, 1), 0.0, term.cost)
+            parts.append(Part((OBJECTIVE, 0), cost, source, None, natural))
+        if gamma:
+            bound = PolyhedralEnvelope(loss, target, weight, threshold, 0.0, gamma)
+            parts.append(Part(key, bound, source, tolerance, natural))
+        return parts

@@ -1,0 +1,118 @@
+"""The solver's entry: from a problem to a program, and from its outcome to a solution."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from skeverywhere._core.problem import OBJECTIVE, Infeasible, Problem, Solution
+from skeverywhere.models.base import Model
+from skeverywhere.models.linear import Linear
+from skeverywhere.solvers.base import Settings, Solver
+from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Start, minimize
+from skeverywhere.solvers.newton.infeasibility import find_conflict
+from skeverywhere.solvers.newton.program import Program
+from skeverywhere.solvers.newton.workspace import Workspace
+
+DEFAULT_MAX_ITER = 1000
+
+ADVICE = {
+    Ending.CERTIFIED: None,
+    Ending.INTERRUPTED: "A callback stopped it.",
+    Ending.OUT_OF_STEPS: "It ran out of Newton steps: raise max_iter.",
+    Ending.STALLED: (
+        "Progress stopped at rounding level. Either the hard constraints leave almost no room, so "
+        "loosen them or use a finite gamma; or the columns are nearly collinear, so raise alpha; "
+        "or tol is too small."
+    ),
+}
+
+
+class Newton(Solver):
+    """Solves convex problems with linear and kernel models exactly, and proves it."""
+
+    _needs_float64 = True
+    _proves_infeasibility = True
+
+    def _unsupported(self, problem: Problem, model: Model) -> str | None:
+        if not isinstance(model, Linear):
+            return "it needs a linear or kernel model; use solver='auto'"
+        if not all(term.loss.convex for term in problem.terms.values()):
+            return "callables and kl='reverse' are not known to be convex; use solver='lbfgs'"
+        return None
+
+    def _solve(
+        self, problem: Problem, model: Model, start: Solution | None, settings: Settings
+    ) -> Solution:
+        assert isinstance(model, Linear)
+        with torch.inference_mode():
+            workspace = start.workspace if start is not None else None
+            if not isinstance(workspace, Workspace):
+                features = model._fit_features(problem, settings.seed)
+                views = {rows: features(rows) for rows in problem.views}
+                workspace = Workspace(
+                    problem, features, views, settings.fit_intercept, settings.device
+                )
+            return _solve_in(workspace, problem, start, settings)
+
+
+def _solve_in(
+    workspace: Workspace, problem: Problem, start: Solution | None, settings: Settings
+) -> Solution:
+    program = workspace.space.program(problem)
+    max_iter = (None if settings.preliminary else settings.max_iter) or DEFAULT_MAX_ITER
+
+    def observe(record: dict[str, float], theta: Tensor) -> bool:
+        done = _decades_done(record["gap"], record["objective"], settings.tol)
+        return settings.report(record, done, lambda: workspace.function(theta))
+
+    def check_feasibility() -> None:
+        if conflict := find_conflict(problem, workspace):
+            raise Infeasible(conflict)
+
+    hard = any(term.hard for term in problem.terms.values())
+    outcome = minimize(
+        program,
+        workspace.system(program),
+        _first_guess(program, workspace, start),
+        settings.tol,
+        max_iter,
+        observe,
+        check_feasibility if hard else None,
+    )
+    multipliers = {
+        part.key: mu.ravel().cpu().numpy()
+        for part, mu in zip(program.parts, outcome.multipliers, strict=True)
+        if mu is not None and part.tolerance is not None
+    }
+    return Solution(
+        workspace.function(outcome.theta),
+        multipliers,
+        outcome.n_iter,
+        outcome.proof.bound,
+        outcome.rounding,
+        ADVICE[outcome.ending],
+        workspace=workspace,
+    )
+
+
+def _first_guess(program: Program, workspace: Workspace, start: Solution | None) -> Start:
+    known = {} if start is None else start.multipliers
+    multipliers = [
+        torch.tensor(known[part.key]).unsqueeze(1).to(workspace.device)
+        if part.key in known
+        else None
+        for part in program.parts
+    ]
+    return Start(workspace.parameters(None if start is None else start.function), multipliers)
+
+
+def _decades_done(gap: float, objective: float, tol: float) -> float:
+    """Return the share of the decades between a relative gap of 1 and `tol` that are behind."""
+    if gap <= tol * objective:
+        return 1.0
+    return (
+        max(math.log(objective / gap), 0.0) / -math.log(max(tol, 1e-16))
+        if objective > 0 and tol < 1
+        else 0.0
+    )

@@ -1,0 +1,167 @@
+"""The Newton equation, solved by factorisation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from skeverywhere._core.losses.base import Curvature, row_sum
+from skeverywhere._core.rows import blocks
+from skeverywhere.solvers.newton.design import Design
+from skeverywhere.solvers.newton.envelopes import Spikes
+from skeverywhere.solvers.newton.program import Iterate, Program
+
+CHEAP_HESSIAN = 4e6  # Multiplications below which tracking changes costs more than it saves.
+STALENESS = 0.15  # The relative change of a row's curvature at which it is entered again.
+
+
+class Direction(NamedTuple):
+    """A solution p of H·p = −gradient."""
+
+    theta: Tensor
+    curvatures: Sequence[Curvature | None]  # The smooth part of H, for each part.
+    n_active: int
+
+
+class System(Protocol):
+    def solve(self, iterate: Iterate, gradient: Tensor) -> Direction:
+        """Return the Newton direction."""
+
+    def sharpen(self) -> None:
+        """Take no shortcut in the next solve."""
+
+
+def flatten(theta: Tensor) -> Tensor:
+    """Return θ as one column, one output after another."""
+    return theta if theta.shape[1] == 1 else theta.T.reshape(-1, 1)
+
+
+def unflatten(column: Tensor, n_outputs: int) -> Tensor:
+    return column if n_outputs == 1 else column.reshape(n_outputs, -1).T.contiguous()
+
+
+def _outer_rows(vectors: Tensor, rows: Tensor) -> Tensor:
+    """Return each row's gradient in the flattened θ, from its gradient in the outputs."""
+    if vectors.shape[1] == 1:
+        return vectors * rows
+    return (vectors.unsqueeze(2) * rows.unsqueeze(1)).flatten(1)
+
+
+def smooth_hessian(
+    design: Design, curvature: Curvature, n_outputs: int, index: Tensor | None = None
+) -> Tensor:
+    """Return Σ curvature ⊗ row·rowᵀ, over all rows or over those that `curvature` is given for."""
+    size, scale, p = design.size, curvature.scale, curvature.probabilities
+    width = size if p is None else n_outputs * size
+    hessian = scale.new_zeros(width, width)
+    for block in blocks(scale.shape[0], width // 2):
+        rows = design.take(block if index is None else index[block])
+        if p is None:
+            hessian.addmm_(rows.T, scale[block] * rows)
+            continue
+        weighted = _outer_rows(p[block], rows)
+        for start in range(0, width - size, size):
+            stop = start + size
+            left = weighted[:, start:stop] * scale[block]
+            hessian[start:stop, stop:] -= left.T @ weighted[:, stop:]
+    if p is None:
+        return hessian if n_outputs == 1 else torch.block_diag(*[hessian] * n_outputs)
+    # Each row of diag(p) − ppᵀ sums to zero, so the blocks off the diagonal give the rest.
+    hessian = hessian + hessian.T
+    return hessian - torch.block_diag(*hessian.reshape(n_outputs, size, n_outputs, size).sum(dim=2))
+
+
+class LazyHessian:
+    """One part's smooth Hessian, in which only rows whose curvature has moved are replaced."""
+
+    def __init__(self, design: Design, n_outputs: int) -> None:
+        self._design, self._n_outputs = design, n_outputs
+        self._cheap = design.n_rows * (design.size * n_outputs) ** 2 < CHEAP_HESSIAN
+        self.curvature: Curvature | None = None
+
+    def seed(self, curvature: Curvature, matrix: Tensor) -> None:
+        self.curvature, self._matrix = curvature, matrix
+
+    def update(self, new: Curvature) -> Tensor:
+        old, design, n_outputs = self.curvature, self._design, self._n_outputs
+        if old is not None and not self._cheap:
+            diagonal = new.diagonal()
+            moved = row_sum((diagonal - old.diagonal()).abs_()) > STALENESS * row_sum(diagonal)
+            index = moved.ravel().nonzero().ravel()
+            # A large curvature that is taken out again would leave its rounding error behind.
+            if len(index) < design.n_rows / 2 and old.scale.sum() < 100 * new.scale.sum():
+                if len(index):
+                    self._replace(old, new.subset(index), index)
+                return self._matrix
+        self.seed(new, smooth_hessian(design, new, n_outputs))
+        return self._matrix
+
+    def _replace(self, old: Curvature, new: Curvature, index: Tensor) -> None:
+        if old.probabilities is None or new.probabilities is None:
+            changes = [Curvature(new.scale - old.scale[index])]
+        else:
+            changes = [new, Curvature(-old.scale[index], old.probabilities[index])]
+        for change in changes:
+            update = smooth_hessian(self._design, change, self._n_outputs, index)
+            self._matrix = self._matrix + update
+        p = old.probabilities
+        if p is not None and new.probabilities is not None:
+            p = p.index_copy(0, index, new.probabilities)
+        self.curvature = Curvature(old.scale.index_copy_(0, index, new.scale), p)
+
+
+class DirectSystem:
+    """Builds the Hessian and factorises it."""
+
+    def __init__(self, program: Program, n_outputs: int) -> None:
+        self._program, self._n_outputs = program, n_outputs
+        self._penalty = program.penalty.dense(n_outputs)
+        self.hessians = [
+            LazyHessian(program.designs[part.source], n_outputs) for part in program.parts
+        ]
+
+    def sharpen(self) -> None:
+        for hessian in self.hessians:
+            hessian.curvature = None
+
+    def solve(self, iterate: Iterate, gradient: Tensor) -> Direction:
+        program, n_active = self._program, 0
+        hessian = torch.zeros_like(self._penalty)
+        for part, point, lazy in zip(program.parts, iterate.points, self.hessians, strict=True):
+            if (curvature := point.curvature()) is not None:
+                hessian += lazy.update(curvature)
+            if (spikes := point.spikes()) is not None:
+                n_active += self._add_spikes(hessian, program.designs[part.source], spikes)
+        factor = self._factorize(program.group.sum(hessian).add_(self._penalty))
+        step = unflatten(torch.cholesky_solve(flatten(gradient), factor).neg_(), self._n_outputs)
+        if program.space.logits:
+            step -= step.mean(dim=1, keepdim=True)
+        return Direction(step, [lazy.curvature for lazy in self.hessians], n_active)
+
+    @staticmethod
+    def _add_spikes(hessian: Tensor, design: Design, spikes: Spikes) -> int:
+        count = spikes.index.shape[0]
+        for block in blocks(count, hessian.shape[0]):
+            rows = _outer_rows(spikes.vectors[block], design.take(spikes.index[block]))
+            hessian.addmm_(rows.T, rows)
+        return count
+
+    def _factorize(self, hessian: Tensor) -> Tensor:
+        """Return a Cholesky factor, with no more damping than a singular Hessian needs."""
+        space, k = self._program.space, self._n_outputs
+        if space.logits:  # No gradient points along a common shift of the logits: fill it in.
+            typical = hessian.diagonal().reshape(k, -1).mean(dim=0) / k
+            hessian += torch.diag(typical).repeat(k, k)
+        diagonal = hessian.diagonal().clone()
+        natural = space.unit / space.spread**2
+        for damping in (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-3, 1.0):
+            if damping:
+                hessian.diagonal().copy_(diagonal + damping * (diagonal + natural))
+            factor, failed = torch.linalg.cholesky_ex(hessian)
+            if (
+                not failed
+                and (factor.diagonal().square() > 1e-14 * (diagonal + 1e-6 * natural)).all()
+            ):
+                return factor
+        raise ValueError("The losses overflow float64. Scale the columns and the target.")

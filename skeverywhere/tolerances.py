@@ -1,0 +1,85 @@
+"""The forms that a tolerance can take, and their values on given rows."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from skeverywhere._core.checks import check_number
+from skeverywhere._core.sample import Sample
+
+__all__ = ["Relative"]
+
+Tolerance = float | Callable[[Any, Any], Any] | Mapping[Any, float]
+
+
+class Relative(BaseEstimator):
+    """A regression tolerance in proportion to the size of each row's target.
+
+    Parameters
+    ----------
+    fraction : float
+        The largest acceptable error, as a fraction of ``|y|``.
+    minimum : float, default=0.0
+        The smallest tolerance of any row. Without it, a target of zero must be met exactly.
+
+    Examples
+    --------
+    >>> from skeverywhere import PointwiseConstrainedRegressor, Relative
+    >>> model = PointwiseConstrainedRegressor(Relative(0.1)).fit([[1], [2], [4]], [10, 21, 40])
+    >>> model.tolerance_
+    array([1. , 2.1, 4. ])
+    """
+
+    def __init__(self, fraction: float, minimum: float = 0.0) -> None:
+        self.fraction = fraction
+        self.minimum = minimum
+
+    def __call__(self, X: Any, y: Any) -> np.ndarray:
+        """Return the tolerance of each row."""
+        fraction = check_number("The fraction of Relative", self.fraction)
+        y = np.asarray(y, dtype=np.float64)
+        size = np.abs(y) if y.ndim == 1 else np.linalg.norm(y, axis=1)
+        return np.maximum(fraction * size, check_number("The minimum of Relative", self.minimum))
+
+
+def evaluate_tolerance(
+    tolerance: Tolerance, sample: Sample, *, signed: bool = False
+) -> float | np.ndarray:
+    """Return one checked number for all the sample's rows, or one for each."""
+    lowest = -np.finfo(np.float64).max if signed else 0.0
+    if isinstance(tolerance, Mapping):
+        return _by_class(tolerance, sample)
+    if signed and isinstance(tolerance, Real) and lowest <= tolerance < 0:
+        return float(tolerance)
+    if not callable(tolerance):
+        return check_number("tolerance", tolerance, infinite=True)
+    if isinstance(tolerance, Relative) and sample.task.is_classification:
+        raise ValueError("Relative is for regression. Give a number, or {class: number}.")
+    values = np.array(tolerance(sample.X, sample.y), dtype=np.float64)
+    if values.shape not in [(len(sample),), (len(sample), 1)]:
+        raise ValueError(
+            f"A tolerance function must return one number for each of the {len(sample)} rows; "
+            f"got shape {values.shape}."
+        )
+    if len(bad := np.flatnonzero(~(values >= lowest))):
+        raise ValueError(
+            f"The tolerance function returned {values.flat[bad[0]]} for row {bad[0]}. A tolerance "
+            "must be >= 0 and not NaN; np.inf leaves a row free."
+        )
+    return values.reshape(-1)
+
+
+def _by_class(tolerance: Mapping[Any, float], sample: Sample) -> np.ndarray:
+    if not sample.task.is_classification:
+        raise ValueError("A {class: tolerance} dict is for classifiers. Give a function of (X, y).")
+    classes = sample.task.labels
+    if missing := [label for label in classes if label not in tolerance]:
+        raise ValueError(
+            f"tolerance has no entry for the classes {missing}; its keys are {list(tolerance)}. "
+            "Give np.inf to leave a class free."
+        )
+    values = [check_number(f"tolerance[{c!r}]", tolerance[c], infinite=True) for c in classes]
+    return np.array(values)[sample.task.encode(sample.targets)]
