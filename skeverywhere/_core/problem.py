@@ -82,6 +82,7 @@ class Problem:
     weight: Tensor
     sample_weight: np.ndarray | None
     group: Group
+    encode: Callable[[Any], Rows]  # From further raw rows, such as a validation set.
 
     @property
     def views(self) -> list[Rows]:

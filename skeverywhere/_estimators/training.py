@@ -90,6 +90,7 @@ class Training:
             weight=train.weight,
             sample_weight=self._sample_weight,
             group=self.group,
+            encode=train.encode,
         )
 
     def rule(self, tolerance: Any, gamma: float, start: Solution | None) -> Tolerance:
