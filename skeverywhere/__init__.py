@@ -1,12 +1,14 @@
 """scikit-learn estimators that bound the error on every row."""
 
-from skeverywhere import metrics, nn
+from skeverywhere import inspection, metrics, model_selection, nn
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
 from skeverywhere.constraints import CustomConstraint, Invariance, Monotonic, RequiredCases
 from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.inspection import violation_bound
 from skeverywhere.losses import Huber
+from skeverywhere.model_selection import smallest_tolerance
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.module import Module
@@ -40,6 +42,10 @@ __all__ = [
     "StayClose",
     "Swap",
     "TotalVariation",
+    "inspection",
     "metrics",
+    "model_selection",
     "nn",
+    "smallest_tolerance",
+    "violation_bound",
 ]

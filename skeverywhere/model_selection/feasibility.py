@@ -1,0 +1,148 @@
+"""The tightest error bound that a model can meet on every row."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import ConvergenceWarning
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.unwrap import unwrap_for_fit
+from skeverywhere._estimators.training import Training
+from skeverywhere.exceptions import InfeasibleToleranceError
+
+# Trial tolerances, relative to the spread of the targets. Any that is infeasible leads to the
+# answer, and the larger ones are easier to solve.
+TRIALS = (1e-3, 1e-6, 1e-9)
+
+
+class SmallestTolerance(float):
+    """The number that :func:`smallest_tolerance` returns, with the rows that set it.
+
+    Attributes
+    ----------
+    rows : ndarray of int
+        Positions of the rows whose error bounds conflict at any smaller tolerance.
+    constraints : dict of {str: ndarray of int}
+        The hard extra constraints that take part, each with its conflicting rows.
+
+    Examples
+    --------
+    >>> from skeverywhere import PointwiseConstrainedRegressor, smallest_tolerance
+    >>> smallest = smallest_tolerance(PointwiseConstrainedRegressor(), [[0], [1], [2]], [0, 1, 0])
+    >>> round(2 * smallest, 6), smallest.rows
+    (1.0, array([0, 1, 2]))
+    """
+
+    rows: np.ndarray
+    constraints: dict[str, np.ndarray]
+
+    def __new__(
+        cls, value: float, rows: ArrayLike = (), constraints: Mapping[str, Any] | None = None
+    ) -> Self:
+        number = super().__new__(cls, value)
+        number.rows = np.asarray(rows, dtype=np.intp)
+        number.constraints = dict(constraints or {})
+        return number
+
+
+def smallest_tolerance(
+    estimator: Any, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
+) -> SmallestTolerance:
+    """Return the tolerance below which `gamma=np.inf` is infeasible on these rows.
+
+    It is a proved lower bound, the same that :class:`InfeasibleToleranceError` gives. It leaves no
+    room at all, so fit with a little more.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A constrained estimator with a linear or kernel model, alone or in a pipeline or a fitted
+        search. It is not changed. Its hard extra constraints count; its `gamma` does not.
+    X : array-like of shape (n_samples, n_features)
+        Training rows, as `estimator` takes them.
+    y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+        Their targets.
+    sample_weight : array-like of shape (n_samples,), default=None
+        Rows of weight 0 are left out. Other weights do not change a hard bound.
+
+    Returns
+    -------
+    SmallestTolerance
+        A float, with the conflicting `rows`. Where the estimator's tolerance differs by row, it is
+        a factor on all of them. It is 0, with no rows, if a billionth of the targets' spread (or
+        of a nat) can be met, and infinite if the extra constraints conflict among themselves.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If a trial tolerance was neither met nor proved infeasible. The result is then 0, which is
+        only a lower bound.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skeverywhere import PointwiseConstrainedRegressor, smallest_tolerance
+    >>> X = np.linspace(0, 1, 101)[:, None]
+    >>> smallest = smallest_tolerance(PointwiseConstrainedRegressor(), X, X[:, 0] ** 2)
+    >>> round(smallest, 6), smallest.rows
+    (0.125, array([  0,  50, 100]))
+    """
+    estimator, X = unwrap_for_fit(estimator, X, y)
+    if estimator.distributed:
+        raise ValueError("smallest_tolerance needs all rows in one process: set distributed=False.")
+    estimator.set_params(solver="auto", max_iter=None, verbose=0)
+    training = Training(estimator, X, y, sample_weight, Group())
+    solver, _ = training.configure(training.problem(1.0, math.inf))
+    if not solver._proves_infeasibility:
+        raise ValueError(
+            "The smallest tolerance can be proved only for model='linear' or 'kernel', with no "
+            "callable loss, objective or constraint. Otherwise, use tolerance_path to see which "
+            "tolerances training reaches."
+        )
+
+    shape = _tolerance_shape(training)
+    one_sided = getattr(estimator, "side", "both") != "both"
+    if one_sided and estimator.fit_intercept and not estimator.constraints:
+        return SmallestTolerance(0.0)  # The intercept alone can put every row on the free side.
+    for trial in TRIALS:
+        factor = trial * training.task.spread / _largest_finite(shape)
+        try:
+            met = _is_met(training, factor * shape)
+        except InfeasibleToleranceError as error:
+            value = error.smallest_tolerance * (factor if np.ndim(shape) else 1.0)
+            return SmallestTolerance(value, error.rows, error.constraints)
+        if not met:
+            warnings.warn(
+                f"A {'factor' if np.ndim(shape) else 'tolerance'} of {factor:.3g} was neither met "
+                "nor proved infeasible, so 0 is only a lower bound. The model may be flexible "
+                "enough to fit every row, but only with huge weights: lower alpha, or use "
+                "tolerance_path to see which tolerances a fit reaches.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+            break
+    return SmallestTolerance(0.0)
+
+
+def _tolerance_shape(training: Training) -> float | np.ndarray:
+    """Return what the answer multiplies: each row's own tolerance, or 1."""
+    tolerance = training.estimator.tolerance
+    per_row = callable(tolerance) or isinstance(tolerance, Mapping)
+    return training.tolerances(tolerance) if per_row else 1.0
+
+
+def _largest_finite(values: float | np.ndarray) -> float:
+    return float(np.max(values, where=np.isfinite(values), initial=0.0)) or 1.0
+
+
+def _is_met(training: Training, tolerance: float | np.ndarray) -> bool:
+    """Fit under a hard tolerance. Whether the fit is also optimal does not matter here."""
+    rule = (lambda X, y: tolerance) if np.ndim(tolerance) else tolerance
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        fitted, _ = training.estimator._fit_point(training, rule, math.inf, None)
+    return math.isfinite(fitted.certificate_.primal)
