@@ -99,11 +99,15 @@ class Reweight(Solver):
             else:
                 X, y, weight = _weighted_rows(problem, list(ascents.values()))
                 average.add(model._fit(X, y, weight, problem.task, rng))
-            average.rebalance(max_iter=10)
+            # A hinge that is steeper than every multiplier acts as a hard constraint.
+            steepness = 10 * max([1.0, *(a.multipliers.max().item() for a in ascents.values())])
+            average.rebalance(steepness, thorough=n_iter % 10 == 0)
             moved = [ascent.step(average.leaning_to_latest) for ascent in ascents.values()]
             enough = n_iter >= n_rounds and average.meets_hard_constraints()
             if finished := enough or n_iter == most_rounds or not any(moved):
-                average.rebalance(max_iter=200)
+                average.rebalance(steepness, thorough=True)
+                if not average.meets_hard_constraints():
+                    average.rebalance(1e3 * steepness, thorough=True)
             record = _record(problem, average, ascents)
             done = 1.0 if finished else n_iter / max(n_rounds, n_iter + 1)
             stopped = settings.report(record, done, average.function)
@@ -214,10 +218,10 @@ class _Average:
         estimators = tuple(self.estimators[position] for position in used)
         return AverageFunction(estimators, self.weights[used], self.n_classes)
 
-    def rebalance(self, max_iter: int) -> None:
+    def rebalance(self, steepness: float, *, thorough: bool) -> None:
         """Improve the weights. The objective has kinks, so keep the best point that is seen."""
         n_fits = len(self.weights)
-        lowest = self._penalised(torch.from_numpy(self.weights)).item()
+        lowest = self._penalised(torch.from_numpy(self.weights), steepness).item()
         if n_fits == 1 or lowest == 0:
             return
         scale = abs(lowest)
@@ -227,13 +231,13 @@ class _Average:
             point = np.where(point > 1e-9, point, 0.0)
             point /= point.sum()
             weights = torch.from_numpy(point).requires_grad_()
-            value = self._penalised(weights)
+            value = self._penalised(weights, steepness)
             if value.item() < lowest:
                 lowest, self.weights = value.item(), point
             return value.item() / scale, torch.autograd.grad(value, weights)[0].numpy() / scale
 
         # Start inside the simplex: where a probability is clipped, there is no gradient.
-        first = 0.9 * self.weights + 0.1 / n_fits
+        first = 0.99 * self.weights + 0.01 / n_fits
         total = {"type": "eq", "fun": lambda point: point.sum() - 1, "jac": np.ones_like}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Values in x were outside bounds")
@@ -244,13 +248,13 @@ class _Average:
                 method="SLSQP",
                 bounds=[(0, 1)] * n_fits,
                 constraints=total,
-                options={"maxiter": max_iter},
+                options={"maxiter": 200 if thorough else 10},
             )
 
     def _blend(self, rows: Rows, weights: Tensor) -> Tensor:
         return to_outputs(self.responses[rows] @ weights, self.n_classes)
 
-    def _penalised(self, weights: Tensor) -> Tensor:
+    def _penalised(self, weights: Tensor, steepness: float) -> Tensor:
         """Return the objective, with a steep hinge in place of each hard constraint."""
         outputs = {rows: self._blend(rows, weights) for rows in self.responses}
         total = weights.new_zeros(())
@@ -258,7 +262,7 @@ class _Average:
             losses = term.loss.value(term.combine(outputs.__getitem__), term.target)
             values = term.cost * losses
             if term.constrained:
-                gamma = 100.0 * len(term) if term.hard else term.gamma
+                gamma = steepness if term.hard else term.gamma
                 values = values + gamma * (losses - _aim(term, MARGIN / 10)).relu()
             total = total + (term.weight * values).sum()
         return total
@@ -316,7 +320,7 @@ def _record(problem: Problem, average: _Average, ascents: dict[Key, _Ascent]) ->
         (t.weight * t.loss.value(t.combine(outputs), t.target)).sum() for t in terms if t.cost
     )
     violation = np.concatenate([violations(term, outputs) for term in terms])
-    multipliers = np.concatenate([a.multipliers.numpy() for a in ascents.values()] or [[0.0]])
+    multipliers = np.concatenate([a.multipliers.numpy() for a in ascents.values()] or [np.zeros(1)])
     return {
         "objective": objective,
         "loss": float(loss),
