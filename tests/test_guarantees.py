@@ -1,0 +1,200 @@
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.stats import binom, binomtest, norm
+from sklearn.dummy import DummyRegressor
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+
+from skeverywhere import (
+    Huber,
+    Monotonic,
+    PointwiseConstrainedClassifier,
+    PointwiseConstrainedRegressor,
+    Shift,
+)
+from skeverywhere.inspection.generalization import generalization_bound
+from skeverywhere.inspection.guarantees import held_out_rows_needed, violation_bound
+
+ZERO = DummyRegressor().fit([[0]], [0])
+LIMITS = {"model_norm": 2.0, "row_norm": 1.0, "target_norm": 1.5}
+
+
+def bound_after(n_violated, n_rows, confidence=0.95):
+    y = 2.0 * (np.arange(n_rows) < n_violated)
+    return violation_bound(ZERO, np.zeros((n_rows, 1)), y, confidence, tolerance=1.0)
+
+
+def line(n_rows, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, size=(n_rows, 1))
+    return X, X[:, 0] + rng.uniform(-0.5, 0.5, size=n_rows)
+
+
+@pytest.mark.parametrize("confidence", [0.5, 0.95, 0.9999])
+@pytest.mark.parametrize(("n_violated", "n_rows"), [(0, 1), (1, 1), (0, 299), (7, 50), (50, 50)])
+def test_the_bound_is_scipys_exact_interval(n_violated, n_rows, confidence):
+    result = bound_after(n_violated, n_rows, confidence)
+    expected = binomtest(n_violated, n_rows, alternative="less").proportion_ci(confidence).high
+    assert result.upper_bound == pytest.approx(expected, rel=1e-8)
+    assert result.violation_rate == n_violated / n_rows
+
+
+def test_the_bound_covers_every_true_rate_and_has_nothing_to_spare():
+    counts = np.arange(41)
+    bounds = np.array([bound_after(count, 40).upper_bound for count in counts])
+    rates = np.concatenate([np.linspace(0, 1, 201), bounds[:-1] + 1e-9])
+    coverage = [binom.pmf(counts, 40, rate)[bounds >= rate].sum() for rate in rates]
+    assert 0.95 <= min(coverage) < 0.95 + 1e-6
+
+
+def test_coverage_of_a_fitted_model_by_simulation():
+    rng = np.random.default_rng(0)
+
+    def draw(n_rows):
+        X = rng.normal(size=(n_rows, 1))
+        return X, X[:, 0] + rng.normal(size=n_rows)
+
+    model = PointwiseConstrainedRegressor(1.5).fit(*draw(30))
+    residual = norm(model.intercept_, np.hypot(model.coef_[0] - 1, 1))
+    true_rate = residual.cdf(-1.5) + residual.sf(1.5)
+    results = [violation_bound(model, *draw(400), confidence=0.8) for _ in range(600)]
+    coverage = np.mean([result.upper_bound >= true_rate for result in results])
+    # Three standard errors are 0.05, and whole counts make the bound cautious by up to 0.02.
+    assert 0.75 < coverage < 0.87
+    assert np.mean([result.violation_rate for result in results]) == pytest.approx(true_rate, 0.02)
+
+
+def test_a_search_over_a_pipeline_is_measured_on_raw_rows():
+    X, y = line(100)
+    pipeline = make_pipeline(StandardScaler(), PointwiseConstrainedRegressor(0.4))
+    search = GridSearchCV(pipeline, {"standardscaler__with_mean": [True]}, cv=2).fit(50 * X, y)
+    X, y = line(200, seed=1)
+    expected = np.count_nonzero(np.abs(search.predict(50 * X) - y) > 0.4)
+    assert violation_bound(search, 50 * X, y).n_violated == expected > 0
+
+
+def test_a_named_constraint():
+    X, y = line(50)
+    rising, falling = Monotonic(Shift(0, 1.0)), Monotonic(Shift(0, -1.0), gamma=0.01)
+    model = PointwiseConstrainedRegressor(None, constraints={"up": rising, "down": falling})
+    model.fit(X, y)
+    assert violation_bound(model, X, constraint="up").upper_bound == pytest.approx(1 - 0.05**0.02)
+    assert violation_bound(model, X, constraint="down").upper_bound == 1
+
+
+def test_the_sentence_rounds_the_bound_up():
+    result = bound_after(0, 1000)
+    assert 0.00299 < result.upper_bound < 0.002995
+    assert str(result).endswith("With 95% confidence, at most 0.3% of new rows will.")
+
+
+@pytest.mark.parametrize(("wanted", "confidence"), [(0.01, 0.95), (1e-6, 0.99), (0.9, 0.5)])
+def test_rows_needed_without_violations(wanted, confidence):
+    expected = np.ceil(np.log1p(-confidence) / np.log1p(-wanted))
+    assert held_out_rows_needed(wanted, confidence) == expected
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.03, 0.045])
+def test_rows_needed_are_enough_and_not_many_more(rate):
+    n_rows = held_out_rows_needed(0.05, violation_rate=rate)
+    assert bound_after(int(rate * n_rows), n_rows).upper_bound <= 0.05
+    assert bound_after(np.ceil(rate * (n_rows - 1)), n_rows - 1).upper_bound > 0.05
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bound_after(0, 5, confidence=95), "confidence must be below 1"),
+        (lambda: bound_after(0, 5, confidence=np.nan), "confidence"),
+        (lambda: bound_after(0, 0), "0 sample"),
+        (lambda: held_out_rows_needed(0), "upper_bound"),
+        (lambda: held_out_rows_needed(0.01, violation_rate=0.01), "above the rate"),
+        (lambda: held_out_rows_needed(1e-20), "No practical number"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def zeta(rademacher, largest_loss, n_rows):
+    """Eq. 54, at the δ that gives Theorem 2 a confidence of 95%."""
+    return 2 * rademacher + largest_loss * np.sqrt(np.log(2 / 0.0125) / (2 * n_rows))
+
+
+@pytest.mark.parametrize(
+    ("loss", "largest_loss", "slope"),
+    [("squared_error", 3.5**2, 7), ("absolute_error", 3.5, 1), (Huber(0.5), 3.25, 1)],
+)
+def test_the_papers_bound_for_regression_by_hand(loss, largest_loss, slope):
+    X, y = line(100)
+    model = PointwiseConstrainedRegressor(0.4, 3, loss=loss, fit_intercept=False).fit(X, y)
+    expected = (2 + 3) * zeta(slope * 2 / 10, largest_loss, 100)
+    assert generalization_bound(model, X, y, **LIMITS).upper_bound == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("edges", "contraction", "largest_loss"),
+    [([0], 1, np.log1p(np.exp(3 * 2**0.5))), ([-0.3, 0.3], 12**0.5, np.log1p(2 * np.exp(6)))],
+)
+def test_the_papers_bound_for_classes_by_hand(edges, contraction, largest_loss):
+    X, y = line(100)
+    X, y = sparse.csr_array(X), np.digitize(y, edges)
+    model = PointwiseConstrainedClassifier(alpha=0.1).fit(X, y)
+    result = generalization_bound(model, X, y, model_norm=3, row_norm=1)
+    expected = zeta(contraction * 3 * 2**0.5 / 10, largest_loss, 100)
+    assert result.zeta_objective == pytest.approx(expected)
+    assert result.zeta_constraint == pytest.approx(expected + largest_loss / 10)  # For "auto".
+    assert result.upper_bound == pytest.approx(2 * expected + 5 * result.zeta_constraint)
+
+
+def test_the_papers_bound_holds_where_it_says_something():
+    # The best model predicts x, so the absolute errors are uniform up to 0.5.
+    population = 0.25 + 1.0 * (0.5 - 0.4) ** 2
+    X, y = line(40_000)
+    model = PointwiseConstrainedRegressor(
+        0.4, 1.0, loss="absolute_error", alpha=0, fit_intercept=False, tol=1e-4
+    ).fit(X, y)
+    result = generalization_bound(model, X, y, model_norm=1.1, row_norm=1, target_norm=1.5)
+    assert abs(model.certificate_.primal - population) < result.upper_bound < population
+
+
+def test_limits_apply_to_the_rows_that_the_model_sees():
+    X, y = line(50)
+    shrink = FunctionTransformer(lambda X: X / 100)
+    plain = generalization_bound(PointwiseConstrainedRegressor().fit(X, y), X, y, **LIMITS)
+    for model in (
+        make_pipeline(shrink, PointwiseConstrainedRegressor()),
+        PointwiseConstrainedRegressor(preprocessor=shrink),
+    ):
+        assert generalization_bound(model.fit(100 * X, y), 100 * X, y, **LIMITS) == plain
+
+
+@pytest.mark.parametrize(
+    ("parameters", "limits", "message"),
+    [
+        ({}, {"model_norm": 0.5}, "model_norm=0.5 is no limit"),
+        ({}, {"row_norm": 0.5}, "row_norm=0.5 is no limit"),
+        ({}, {"target_norm": 0.5}, "target_norm=0.5 is no limit"),
+        ({}, {"target_norm": None}, "target_norm must be"),
+        ({"model": "kernel"}, {}, "model='linear'"),
+        ({"tolerance": 1.0, "gamma": np.inf}, {}, "finite gamma"),
+        ({"constraints": {"up": Monotonic(Shift(0, 1.0))}}, {}, "no other objective"),
+    ],
+)
+def test_the_papers_bound_refuses_what_it_does_not_cover(parameters, limits, message):
+    X, y = line(30)
+    model = PointwiseConstrainedRegressor(**parameters).fit(X, y)
+    with pytest.raises(ValueError, match=message):
+        generalization_bound(model, X, y, **LIMITS | limits)
+
+
+def test_the_papers_bound_needs_a_fit_and_its_rows():
+    X, y = line(30)
+    with pytest.raises(NotFittedError):
+        generalization_bound(PointwiseConstrainedRegressor(), X, y, **LIMITS)
+    with pytest.raises(ValueError, match="the 20 training rows"):
+        generalization_bound(PointwiseConstrainedRegressor().fit(X[:20], y[:20]), X, y, **LIMITS)
