@@ -42,14 +42,18 @@ class MLPFunction(NetworkFunction):
 
 def _standardization(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """Return the number to subtract from each column, and the number to divide it by."""
-    if sparse.issparse(problem.train.data):
-        # A standard deviation would blow up the rare columns that sparse data is made of.
-        largest = abs(problem.train.data).max(axis=0).toarray().reshape(-1)
-        scale = np.maximum.reduce(problem.group.gather(largest))
+    data, group = problem.train.data, problem.group
+    # Dividing a rare column by its standard deviation would blow it up. Sparse columns are rare,
+    # and so are most indicators: the columns whose variance is the largest that their range allows.
+    if sparse.issparse(data):
+        scale = np.maximum.reduce(group.gather(abs(data).max(axis=0).toarray().reshape(-1)))
         center = np.zeros_like(scale)
     else:
-        center, variance = column_moments(problem.train, problem.weight, problem.group)
-        scale = np.sqrt(variance)
+        center, variance = column_moments(problem.train, problem.weight, group)
+        low = np.minimum.reduce(group.gather(data.min(axis=0).astype(np.float64)))
+        high = np.maximum.reduce(group.gather(data.max(axis=0).astype(np.float64)))
+        is_indicator = variance >= (1 - 1e-4) * (high - center) * (center - low)
+        scale = np.where(is_indicator, high - low, np.sqrt(variance))
     return center, np.where(scale > 0, scale, 1.0)
 
 
@@ -67,8 +71,8 @@ def _linear(n_in: int, n_out: int, generator: torch.Generator) -> nn.Linear:
 class MLP(Network):
     """A multi-layer perceptron, the model behind `model="mlp"`.
 
-    It standardises dense columns and the target itself, and divides sparse columns by their
-    largest magnitude. It trains in float32 and predicts in float64. The estimator's `alpha`
+    It standardises dense columns and the target itself, but divides a column of two values by its
+    range, and a sparse one by its largest magnitude. It trains in float32 and predicts in float64. The estimator's `alpha`
     penalises the weights of the standardised network, so it has no unit.
 
     Parameters

@@ -100,7 +100,7 @@ class Module(Network):
             )
         if not (self.collate is None or callable(self.collate)):
             raise ValueError(
-                f"collate must be a function from a list of records to a batch; got {self.collate!r}."
+                f"collate must map a list of records to a batch; got {self.collate!r}."
             )
         check_choice("standardize_target", self.standardize_target, [True, False])
 

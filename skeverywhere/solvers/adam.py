@@ -10,15 +10,13 @@ from skeverywhere._core.problem import Problem, Solution
 from skeverywhere.models.base import Model
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.training.descent import Descent, Sampler
-from skeverywhere.solvers.training.lagrangian import AugmentedLagrangian, holds
+from skeverywhere.solvers.training.finish import finish
 from skeverywhere.solvers.training.start import live_problem, objection_to
-from skeverywhere.solvers.training.terms import LiveProblem
+from skeverywhere.solvers.training.terms import LiveProblem, holds
 from skeverywhere.solvers.training.validation import EarlyStopping, Split, given_rows
 
 # Without max_iter: epochs enough for this many steps, within these limits.
 DEFAULT_STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 3000, 40, 300
-FINISH_MARGIN = 1e-2
-FINISH_PASSES_PER_ROUND = 30
 
 
 class Adam(Solver):
@@ -53,7 +51,7 @@ class Adam(Solver):
         gamma, gamma times the mean excess over the tolerance.
     patience : int, default=None
         Stop after this many epochs without a better validation score. None runs them all.
-    finish : int, default=3000
+    finish : int, default=2000
         Where hard constraints still fail after the last epoch, the largest number of full-batch
         L-BFGS passes to spend on them. 0 leaves them as they are.
 
@@ -86,7 +84,7 @@ class Adam(Solver):
         validation: float | tuple[Any, Any] | None = None,
         criterion: str = "objective",
         patience: int | None = None,
-        finish: int = 3000,
+        finish: int = 2000,
     ) -> None:
         self.learning_rate = learning_rate
         self.batch_size = batch_size
@@ -166,7 +164,7 @@ class Adam(Solver):
             stopping = held_out and EarlyStopping(live, held_out, self.criterion, chunk_size)
             interrupted = self._train(live, stopping, settings, objectives)
             advice = _divergence(objectives, problem)
-            if not holds(live.trainable.export(), problem):
+            if not live.holds():
                 advice = self._finish(live, chunk_size, settings, interrupted) or advice
             function = live.trainable.export()
             return Solution(function, live.multipliers(), len(objectives) - 1, advice=advice)
@@ -222,13 +220,8 @@ class Adam(Solver):
             return "A callback stopped the training."
         if not self.finish:
             return "Adam alone seldom meets hard constraints exactly: leave its finish on."
-        lagrangian = AugmentedLagrangian(live, chunk_size, FINISH_MARGIN)
-        for state in lagrangian.rounds(self.finish, FINISH_PASSES_PER_ROUND):
-            interrupted = settings.report(state.record, 1.0, live.trainable.export)
-            if holds(live.trainable.export(), live.problem):
-                return None
-            if interrupted or state.is_exhausted:
-                break
+        if finish(live, chunk_size, self.finish, settings.report):
+            return None
         return (
             "Check those rows. Otherwise loosen the constraints, give them a finite gamma, use a "
             "larger model, or train for longer: raise max_iter, or Adam's finish."

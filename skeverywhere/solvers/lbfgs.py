@@ -6,8 +6,12 @@ from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
 from skeverywhere.models.network import DEFAULT_CHUNK_SIZE
 from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.training.lagrangian import AugmentedLagrangian, holds
+from skeverywhere.solvers.training.finish import finish
+from skeverywhere.solvers.training.lagrangian import AugmentedLagrangian
 from skeverywhere.solvers.training.start import live_problem, objection_to
+from skeverywhere.solvers.training.terms import LiveProblem
+
+LINEAR_PASSES, NETWORK_PASSES = 10_000, 1000
 
 
 class LBFGS(Solver):
@@ -19,7 +23,8 @@ class LBFGS(Solver):
 
     The estimator's `max_iter` limits the passes over the rows. A linear model gets 10,000 by
     default, and stops when the objective is stationary and the complementarity is within `tol` of
-    it. A network gets 1,000, and may use them all without a warning.
+    it. A network gets 1,000, and uses them all without a warning; it may take as many again to
+    meet hard constraints.
 
     Parameters
     ----------
@@ -57,31 +62,59 @@ class LBFGS(Solver):
     def _solve(
         self, problem: Problem, model: Model, start: Solution | None, settings: Settings
     ) -> Solution:
-        # A network is in float32, and has no end to its small gains.
-        exact = isinstance(model, Linear)
-        default_passes, passes_per_round, margin = (
-            (10_000, 200, 1e-6) if exact else (1000, 50, 1e-2)
-        )
-        max_passes = settings.max_iter or default_passes
         with live_problem(problem, model, start, settings) as live:
-            trainable = live.trainable
-            chunk_size = self.chunk_size or trainable.chunk_size or DEFAULT_CHUNK_SIZE
-            lagrangian = AugmentedLagrangian(live, chunk_size, margin)
+            chunk_size = self.chunk_size or live.trainable.chunk_size or DEFAULT_CHUNK_SIZE
+            lagrangian = AugmentedLagrangian(live, chunk_size)
             live.initial_objective()
-            converged = False
-            for state in lagrangian.rounds(max_passes, passes_per_round):
-                stop = settings.report(state.record, state.n_passes / max_passes, trainable.export)
-                slack = state.slackness <= settings.tol * abs(state.record["objective"])
-                settled = state.is_stationary and (slack or state.is_exhausted)
-                converged = settled and holds(trainable.export(), problem)
-                if converged or stop or (settled and state.is_exhausted):
-                    break
-            function, advice = trainable.export(), None
-            if not holds(function, problem):
+            if isinstance(model, Linear):
+                max_passes = settings.max_iter or LINEAR_PASSES
+                advice = _converge(live, lagrangian, max_passes, settings)
+            else:
+                max_passes = settings.max_iter or NETWORK_PASSES
+                advice = None
+                if _descend(live, lagrangian, max_passes, settings) and not live.holds():
+                    finish(live, chunk_size, max_passes, settings.report)
+            if not live.holds():
                 advice = (
                     "The constraints may be infeasible: check those rows, loosen the constraints "
                     "or give them a finite gamma. Otherwise raise max_iter."
                 )
-            elif exact and not converged:
-                advice = f"L-BFGS stopped after {state.n_passes:,} passes. Raise max_iter or tol."
-            return Solution(function, live.multipliers(), state.n_passes, advice=advice)
+            n_passes = min(lagrangian.n_passes, max_passes)
+            return Solution(live.trainable.export(), live.multipliers(), n_passes, advice=advice)
+
+
+def _converge(
+    live: LiveProblem, lagrangian: AugmentedLagrangian, max_passes: int, settings: Settings
+) -> str | None:
+    """Solve a linear model to `tol`, or say why not."""
+    # L-BFGS underestimates what is left to gain, so each round goes well below tol.
+    rtol = max(1e-6 * settings.tol, 1e-15)
+    while (left := max_passes - lagrangian.n_passes) > 0:
+        is_stationary = lagrangian.run_round(min(200, left), margin=1e-6, rtol=rtol)
+        record = live.summary()
+        stop = settings.report(record, lagrangian.n_passes / max_passes, live.trainable.export)
+        is_complementary = lagrangian.complementarity() <= settings.tol * abs(record["objective"])
+        if is_stationary and (lagrangian.is_rigid or (is_complementary and live.holds())):
+            return None
+        if stop:
+            return "A callback stopped the training."
+        lagrangian.stiffen()
+    return f"L-BFGS was still moving after {max_passes:,} passes. Raise max_iter, tol or alpha."
+
+
+def _descend(
+    live: LiveProblem, lagrangian: AugmentedLagrangian, max_passes: int, settings: Settings
+) -> bool:
+    """Spend the passes on a network, and return whether no callback stopped that.
+
+    ρ stays small, since a network gains to the last pass, and a large ρ would slow that down.
+    """
+    length = min(max(max_passes // 20, 5), 50)
+    while (left := max_passes - lagrangian.n_passes) > 0:
+        is_stationary = lagrangian.run_round(min(length, left), live.trainable.margin, rtol=1e-9)
+        record = live.summary()
+        if settings.report(record, lagrangian.n_passes / max_passes, live.trainable.export):
+            return False
+        if is_stationary and lagrangian.complementarity() <= 1e-6 * abs(record["objective"]):
+            break
+    return True

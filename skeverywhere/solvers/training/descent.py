@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from skeverywhere.nn import PointwiseConstraint
 from skeverywhere.solvers.training.batches import Batch, split
@@ -44,6 +45,38 @@ class Sampler:
         return list(zip(*map(self._batches, self.n_batches), strict=True))
 
 
+class Moments:
+    """Adam's state, for torch's functional form. The class form adds a tenth to a small step."""
+
+    def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
+        self._fused = device.type in ("cpu", "cuda")
+        counter = torch.zeros((), dtype=torch.float32, device=device if self._fused else "cpu")
+        self._state = [
+            (p, torch.zeros_like(p), torch.zeros_like(p), counter.clone()) for p in parameters
+        ]
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> None:
+        used = (state for state in self._state if state[0].grad is not None)
+        parameters, means, squares, counts = map(list, zip(*used, strict=True))
+        adam(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            means,
+            squares,
+            [],
+            counts,
+            fused=self._fused or None,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=learning_rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
 class Descent:
     """The paper's algorithm. Nothing within an epoch waits for the device."""
 
@@ -56,9 +89,7 @@ class Descent:
         warmup: int,
     ) -> None:
         self._live, self._sampler, self._learning_rate = live, sampler, learning_rate
-        trainable = live.trainable
-        fused = trainable.device.type in ("cpu", "cuda")
-        self._optimizer = torch.optim.Adam(trainable.parameters, fused=fused or None)
+        self._moments = Moments(live.trainable.parameters, live.trainable.device)
         self._ascents = {
             term: _ascent(term, dual_step_size, warmup * cohort.n_rows // n_batches)
             for cohort, n_batches in sampler.n_batches.items()
@@ -89,8 +120,7 @@ class Descent:
         trainable.clear_gradient()
         torch.autograd.backward(roots, slopes)
         trainable.complete_gradient()
-        self._optimizer.param_groups[0]["lr"] = self._learning_rate(self.n_steps)
-        self._optimizer.step()
+        self._moments.step(self._learning_rate(self.n_steps))
         self.n_steps += 1
 
 

@@ -72,6 +72,7 @@ class TrainableLinear(Trainable):
     """f(x) = baseline + spread·((features(x) − center)·T·U + b), with parameters U and b."""
 
     learning_rate = 2e-2
+    margin = 1e-3
 
     def __init__(
         self, problem: Problem, model: Linear, start: Function | None, settings: Settings

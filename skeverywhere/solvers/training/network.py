@@ -26,6 +26,7 @@ class TrainableNetwork(Trainable):
     """A copy of a network on the device, beside the function that will predict."""
 
     learning_rate = 3e-3
+    margin = 0.1
 
     def __init__(
         self, problem: Problem, model: Network, start: Function | None, settings: Settings

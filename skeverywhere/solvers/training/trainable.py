@@ -23,6 +23,7 @@ class Trainable(ABC):
     parameters: list[Tensor]
     chunk_size: int | None  # Rows whose activations are known to fit in memory.
     learning_rate: float  # A good first step for Adam.
+    margin: float  # The fraction of a hard threshold that the model can give up at little cost.
     smallest_batch = 1
     is_warm = False  # Whether it starts from an earlier fit.
 
@@ -64,8 +65,21 @@ class Trainable(ABC):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Switch on dropout and the like. Outside this block, the model is the one that predicts."""
+        """Switch on dropout and the like, which are off outside this block."""
         yield
+
+    def position(self) -> Tensor:
+        """Return the parameters as one vector."""
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
+
+    def move_to(self, position: Tensor) -> None:
+        for parameter, part in self._parts(position):
+            parameter.detach().copy_(part)
+
+    def gradient(self) -> Tensor:
+        """Return the parameters' gradients as one vector."""
+        gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters)
+        return torch.cat([gradient.reshape(-1) for gradient in gradients])
 
     def clear_gradient(self) -> None:
         for parameter in self.parameters:
@@ -74,9 +88,10 @@ class Trainable(ABC):
     def complete_gradient(self) -> None:
         """Turn the gradient of this rank's terms into that of the whole objective."""
         if self.group.size > 1:
-            local = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-            total = self.group.sum(torch.cat([gradient.reshape(-1) for gradient in local]))
-            parts = total.split([p.numel() for p in self.parameters])
-            for parameter, gradient, part in zip(self.parameters, local, parts, strict=True):
-                parameter.grad = gradient.copy_(part.view_as(gradient))
+            for parameter, part in self._parts(self.group.sum(self.gradient())):
+                parameter.grad = torch.empty_like(parameter).copy_(part)
         self.add_penalty_gradient()
+
+    def _parts(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = vector.split([parameter.numel() for parameter in self.parameters])
+        return ((p, part.view(p.shape)) for p, part in zip(self.parameters, parts, strict=True))
