@@ -34,6 +34,9 @@ class RowLoss(ABC):
         """Return the loss c of a row whose error equals its tolerance."""
         return tolerance
 
+    def at_error(self, error: float) -> float:
+        return self.threshold(torch.tensor(error, dtype=torch.float64)).item()
+
     def on_side(self, side: str) -> "RowLoss":
         """Return the loss of errors in one direction, "over" or "under"."""
         raise ValueError("side needs a built-in loss. Put the direction into your own function.")
@@ -84,6 +87,18 @@ class SmoothLoss(RowLoss):
         Returns the nearest `change` of slope for which that is possible, and the drop, of shape
         (n_rows, 1). The drop is the Fenchel–Young gap ℓ(z) + ℓ*(q) − q·z at q = ∇ℓ(z) + change.
         """
+
+    def straightened(self, tolerance: Tensor, n_outputs: int) -> "Straightened | None":
+        """Return linear inequalities that say `error` ≤ `tolerance`, if there are any."""
+        return None
+
+
+class Straightened(NamedTuple):
+    """A bound on a smooth loss, as the same bound on a polyhedral one."""
+
+    loss: "PolyhedralLoss"
+    tolerance: Tensor
+    slope: Tensor  # Of the smooth loss against the polyhedral one, at the bound.
 
 
 class PolyhedralLoss(RowLoss):

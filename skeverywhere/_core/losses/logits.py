@@ -13,6 +13,7 @@ from skeverywhere._core.losses.base import (
     PolyhedralLoss,
     RowLoss,
     SmoothLoss,
+    Straightened,
     row_sum,
 )
 
@@ -54,6 +55,10 @@ class BinaryLogLoss(SmoothLoss):
         drop = torch.special.xlog1py(1 - q, -q).add_(torch.xlogy(q, q))
         drop.addcmul_(q, logit, value=-1).sub_(logit.copy_(p).neg_().log1p_())
         return q.sub_(p).mul_(towards_rare), drop
+
+    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
+        wrong = -torch.expm1(-tolerance)  # The probability that the other class may have.
+        return Straightened(Shortfall(), tolerance + wrong.log(), wrong)
 
 
 @dataclass(frozen=True)

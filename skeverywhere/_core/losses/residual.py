@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from skeverywhere._core.losses.base import Curvature, Expansion, PolyhedralLoss, SmoothLoss, row_sum
+from skeverywhere._core.losses.base import Curvature, Expansion, PolyhedralLoss, SmoothLoss, Straightened, row_sum
 
 SIGNS = {"both": (1.0, -1.0), "over": (1.0,), "under": (-1.0,)}
 
@@ -39,6 +39,9 @@ class SquaredError(SmoothLoss):
 
     def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         return change, row_sum(change * change).div_(4)
+
+    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened | None:
+        return Straightened(AbsoluteError(), tolerance, 2 * tolerance) if n_outputs == 1 else None
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,9 @@ class HuberError(SmoothLoss):
         clipped = self._clip(r)
         shift = self._clip(clipped + change / 2) - clipped
         return 2 * shift, shift * (shift + 2 * (clipped - r))
+
+    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
+        return Straightened(AbsoluteError(self.side), tolerance, 2 * tolerance.clamp(max=self.delta))
 
 
 @dataclass(frozen=True)

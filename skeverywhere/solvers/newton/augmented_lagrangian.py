@@ -19,9 +19,7 @@ import os
 
 MAX_UPDATES = 45
 PATIENCE = 8  # Updates for which rows on a soft bound may keep a certified fit waiting.
-G1 = float(os.environ.get("G1", 4))
-G2 = float(os.environ.get("G2", 10))
-KAPPA = float(os.environ.get("KAPPA", 1))
+KAPPA=float(os.environ.get("KAPPA",0.3));CRAWL=int(os.environ.get("CRAWL",12))
 
 
 class Start(NamedTuple):
@@ -63,8 +61,8 @@ def minimize(
 
     `on_divergence` is called at most once, when hard constraints look as if they cannot be met.
     """
-    schedule = Schedule(program, tol, start.sharpness)
-    iterate = schedule.first(start.theta, start.multipliers)
+    schedule = Schedule(program, tol)
+    iterate = schedule.first(start.theta, start.multipliers, start.sharpness)
     proof, ending, floor = TRIVIAL, Ending.OUT_OF_STEPS, 0.0
     overshoots: list[float] = []
     n_certified = n_inner = 0
@@ -87,11 +85,12 @@ def minimize(
             "n_active": direction.n_active,
         }
         interrupted = observer is not None and observer(record, step.iterate.theta)
-        if schedule.n_updates > 20 or primal < 1e-6 * program.space.unit:
+        floor = 0.0
+        if schedule.n_at_limit > 2 or primal < 1e-6 * program.space.unit:
             floor = rounding_floor(step.iterate, schedule.noise(step.iterate.theta))
         goal = tol * primal + floor
 
-        last = interrupted or n_iter == max_iter or schedule.n_updates >= MAX_UPDATES
+        last = interrupted or n_iter == max_iter or schedule.n_at_limit >= 12 or schedule.n_updates >= 100
         close = min(complementarity + remaining, primal) <= goal
         settled = close and not schedule.overshoot(step.iterate)
         n_certified += (
@@ -115,10 +114,12 @@ def minimize(
                 if len(overshoots) > 4 and overshoots[-1] > max(0.7 * overshoots[-3], 1e-9):
                     on_divergence()
                     on_divergence = None
-            iterate = schedule.next(iterate, growth=G2 if n_inner == 1 else G1)
+            iterate = schedule.next(iterate, n_inner)
             n_inner = 0
+        elif n_inner % CRAWL == 0 and step.length < 0.5:
+            iterate = schedule.soften(iterate)
 
-    if on_divergence is not None and ending is Ending.STALLED:
+    if on_divergence is not None and ending is not Ending.CERTIFIED and n_iter > 30:
         on_divergence()
     effective = [point.multipliers for point in iterate.points]
     return Outcome(
@@ -128,15 +129,15 @@ def minimize(
         proof,
         floor,
         n_iter,
-        Start(iterate.theta, effective, schedule.sharpness),
+        Start(iterate.theta, effective),
     )
 
 
 def _remaining_descent(line: Line, step: Step) -> float:
     """Estimate how far the subproblem still is from its minimum."""
-    if step.length == 1 and abs(step.slope) < 1e-9:  # The quadratic model was exact.
+    if step.length == 1:  # The slope that is left tells how good the quadratic model was.
         return max(line.decrement, 0.0) * abs(step.slope)
-    return max(line.decrement, 0.0) * min(max(step.length, 1e-3), 1.0) / 2
+    return max(line.decrement, 0.0) / 2
 
 
 def _reported(proof: Proof, iterate: Iterate, ending: Ending) -> list[Tensor | None]:

@@ -18,6 +18,7 @@ from scipy.optimize import brentq
 
 from skeverywhere._core.problem import ERROR_BOUND, Conflict, Key, Problem, Term
 from skeverywhere.solvers.newton.augmented_lagrangian import Start, minimize
+from skeverywhere.solvers.newton.straightening import straighten_term
 from skeverywhere.solvers.newton.workspace import Workspace
 
 BOUND = (ERROR_BOUND, 0)
@@ -44,7 +45,14 @@ class Prover:
         self._workspace = workspace.unpenalized(self._problem)
         self._theta = self._workspace.parameters(None)
 
+    def straight(self, term: Term) -> Term:
+        """Return the bound in linear form if it has one. A soft one gets the objective's units."""
+        task = self._problem.task
+        term = straighten_term(term, task.n_outputs)[0]
+        return replace(term, gamma=term.gamma * task.unit / term.loss.at_error(task.spread))
+
     def evidence(self, terms: Mapping[Key, Term]) -> Evidence | None:
+        terms = {key: self.straight(term) for key, term in terms.items()}
         program = self._workspace.space.program(replace(self._problem, terms=terms))
         start = Start(self._theta, [None] * len(program.parts))
         outcome = minimize(program, self._workspace.system(program), start, 1e-7, 400)
@@ -57,7 +65,7 @@ class Prover:
 
 def find_conflict(problem: Problem, workspace: Workspace) -> Conflict | None:
     """Return a proof that the hard constraints conflict, or None if none is found."""
-    hard = {key: replace(term, cost=0.0) for key, term in problem.terms.items() if term.hard}
+    hard = {key: term for key, term in problem.terms.items() if term.hard}
     others = {key: term for key, term in hard.items() if key != BOUND}
     prover = Prover(problem, workspace)
     if others and (evidence := _irreducible(prover, others)):
@@ -109,7 +117,8 @@ def _proved_growth(term: Term, evidence: Evidence, problem: Problem) -> float:
     mass, tolerance = evidence.multipliers[BOUND][rows] * term.weight[rows], term.tolerance[rows]
 
     def allowance(growth: float) -> float:
-        return problem.group.total(torch.dot(mass, term.loss.threshold(growth * tolerance)).item())
+        grown = straighten_term(replace(term, tolerance=growth * tolerance), problem.task.n_outputs)[0]
+        return problem.group.total(torch.dot(mass, grown.loss.threshold(grown.tolerance)).item())
 
     needed, upper = allowance(1.0) + evidence.bound, 2.0
     while allowance(upper) < needed:

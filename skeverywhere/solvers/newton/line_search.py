@@ -56,7 +56,7 @@ def line_search(start: Iterate, line: Line) -> Step:
     for n_trials in range(MAX_TRIALS):
         trial = move(length)
         slope = slope_at(trial)
-        if -ACCEPTED_SLOPE <= slope <= (1e-3 if n_trials == 0 else 0.0):
+        if -ACCEPTED_SLOPE <= slope <= (1e-2 if n_trials == 0 else 0.0):
             return Step(trial, length, slope)
         bend = bend_at(trial)
         # Past the minimum, a small slope is enough only if it is small for the curvature too.

@@ -45,7 +45,7 @@ def lower_bound(iterate: Iterate, direction: Direction, line: Line) -> Proof:
     penalty_slope = iterate.penalty_gradient + bent
     residual = _norm(program.pull_back([m.slopes for m in minorants]).add_(penalty_slope))
     force = group.total(sum(torch.linalg.vector_norm(m.slopes, 1).item() for m in minorants))
-    if not residual <= LARGEST_RESIDUAL * (force + _norm(penalty_slope)):
+    if not residual <= LARGEST_RESIDUAL * (force + _norm(penalty_slope)) + 1e-14 * space.unit / space.spread:
         return TRIVIAL
 
     value = group.total(sum(m.value for m in minorants))
@@ -58,17 +58,21 @@ def lower_bound(iterate: Iterate, direction: Direction, line: Line) -> Proof:
 
 def rounding_floor(iterate: Iterate, noise: float) -> float:
     """Return the change in the objective that errors of size `noise` in the outputs can make."""
-    group, floor = iterate.program.group, 0.0
-    size = group.largest(max(z.abs().max().item() for z in iterate.outputs))
-    noise = min(noise, 1e-9 * max(size, iterate.program.space.spread))  # Beyond, it is no answer.
-    for part, point in zip(iterate.program.parts, iterate.points, strict=True):
+    program = iterate.program
+    size = program.group.largest(max(z.abs().max().item() for z in iterate.outputs))
+    noise = min(noise, 1e-9 * max(size, program.space.spread))  # Beyond this, it is no answer.
+    plain = amplified = 0.0
+    for part, point in zip(program.parts, iterate.points, strict=True):
         envelope = point.envelope
-        force = envelope.cost + (0.0 if point.multipliers is None else row_sum(point.multipliers))
-        if part.tolerance is None:  # A cost in the form of a hinge counts in full at its kink too.
-            force = envelope.cost + envelope.gamma
         change = noise * (point.steepness() + noise) + envelope.loss.resolution
-        floor += dot(envelope.weight, force * change)
-    return group.total(floor)
+        # A cost in the form of a hinge counts in full at its kink too.
+        cost = envelope.cost + (envelope.gamma if part.tolerance is None else 0.0)
+        plain += cost * dot(envelope.weight, change)
+        if point.multipliers is not None:
+            amplified += dot(envelope.weight, row_sum(point.multipliers) * change)
+    plain, amplified = program.group.total(plain), program.group.total(amplified)
+    # Multipliers that diverge must not buy a certificate.
+    return plain + min(amplified, 100 * plain + 1e-8 * iterate.progress.primal)
 
 
 def _norm(tensor: Tensor) -> float:

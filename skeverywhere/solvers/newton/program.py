@@ -201,7 +201,7 @@ class Space:
         device, loss = self.basis.mean.device, term.loss
         target = term.target.to(device)
         weight = term.weight.unsqueeze(1).contiguous().to(device)
-        natural = loss.threshold(torch.tensor(self.spread, dtype=torch.float64)).item()
+        natural = loss.at_error(self.spread)
         threshold, tolerance, gamma = weight.new_zeros(1, 1), None, 0.0
         if term.constrained and term.tolerance is not None:
             rows = slice(1 if term.tolerance.stride(0) == 0 else None)

@@ -1,4 +1,7 @@
-"""The outer iteration: new multipliers, a greater stiffness, and the margin to aim for.
+"""The outer iteration: new multipliers, a new stiffness, and the margin to aim for.
+
+A greater stiffness makes the multipliers converge sooner and the subproblems harder, so it rises
+while they are easy and falls when Newton's method crawls along a curved constraint.
 
 Iterates approach a constraint from outside. To end strictly inside it, the solver aims at a
 threshold that is lower by a margin, which is small enough to cost a fraction of the wanted gap.
@@ -14,25 +17,34 @@ from skeverywhere._core.losses.base import FAR, row_sum
 from skeverywhere.solvers.newton.envelopes import Point, Pull, dot
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
 
-FIRST_MULTIPLIER = 10.0  # A guess at the size of multipliers, where gamma allows it.
-GREATEST_SHARPNESS = 1e7
+import os
+E=lambda k,v: float(os.environ.get(k,v))
+FIRST_MULTIPLIER = E("FM",10.0)  # A guess at the size of multipliers, where gamma allows it.
+GREATEST_SHARPNESS = E("GS",1e8)
 LARGEST_MARGIN = 1e-7  # Relative to the threshold.
 NOISE_FACTOR = 4.0  # Rounding errors in a prediction stay below this many typical ones.
+G1,G2,G3,S0=E("G1",10),E("G2",4),E("G3",2),E("S0",0.5)
 
 
 class Hinge:
-    """What the schedule keeps for one constrained part."""
+    """The stiffness of one constrained part, and the threshold that it aims at."""
 
-    def __init__(self, part: Part, program: Program) -> None:
-        self.part, self._group, space = part, program.group, program.space
-        envelope = part.envelope
-        self._first_multiplier = FIRST_MULTIPLIER * space.unit / part.natural_loss
+    def __init__(self, part: Part, program: Program, loss: Tensor, sharpness: float) -> None:
+        self.part, self._group, envelope = part, program.group, part.envelope
         size = envelope.threshold.abs().masked_fill(envelope.threshold >= FAR, 0.0)
         self._mean_threshold = self._mean(size)
         # A threshold of zero has no scale of its own.
         self._size = size if self._mean_threshold else size + part.natural_loss
-        self._least_scale = self._mean_threshold or 1e-3 * part.natural_loss
-        self._noise, self._safe = 0.0, envelope.threshold
+        self._noise, self._safe, self._aim = 0.0, envelope.threshold, envelope.threshold
+        self._margin = 0.0
+        self._force = min(envelope.gamma, FIRST_MULTIPLIER * program.space.unit / part.natural_loss)
+        # Differences of outputs are zero at a constant model, which says nothing of their size.
+        mean_loss = self._mean(loss.abs())
+        if mean_loss < 1e-6 * part.natural_loss and not envelope.cost:
+            mean_loss = max(mean_loss, 0.1 * part.natural_loss * (not self._mean_threshold or not mean_loss))
+        self.scale = max(self._mean_threshold, mean_loss) or part.natural_loss
+        self.stiffness = S0*sharpness * self._force / self.scale
+        self.at_limit = False
 
     def _mean(self, column: Tensor) -> float:
         weight = self.part.envelope.weight
@@ -53,27 +65,26 @@ class Hinge:
         if self.part.tolerance is None:
             return 0.0
         total = row_sum(multipliers)
-        return self._mean(
-            total.masked_fill(total >= self.part.envelope.gamma, 0.0).mul_(self._size)
-        )
+        return self._mean(total.masked_fill(total >= self.part.envelope.gamma, 0.0).mul_(self._size))
 
-    def pull(self, loss: Tensor, multipliers: Tensor, sharpness: float, margin: float) -> Pull:
-        """Return a pull under which μ spans its range as ℓ moves by 1/sharpness of its scale."""
-        envelope = self.part.envelope
-        typical = envelope.gamma
-        if typical > self._first_multiplier:
-            largest = self._group.largest(multipliers.max().item())
-            typical = min(typical, max(self._first_multiplier, largest))
-        scale = self._mean(loss.abs())
-        if self.part.tolerance is None:
-            aim, scale = envelope.threshold, max(scale, 1e-9 * self.part.natural_loss)
-        else:
-            aim = torch.minimum(
-                2 * self._safe - envelope.threshold, self._safe.add(self._size, alpha=-margin)
-            )
-            scale = max(scale, self._least_scale)
-        stiffness = sharpness * typical / scale
-        return Pull(multipliers, stiffness, multipliers.add(aim, alpha=-stiffness))
+    def aim(self, margin: float) -> None:
+        if self.part.tolerance is not None:
+            beyond_noise = 2 * self._safe - self.part.envelope.threshold
+            self._aim = beyond_noise.minimum(self._safe.add(self._size, alpha=-margin))
+
+    def stiffen(self, point: Point, multipliers: Tensor, growth: float) -> None:
+        """Multiply the stiffness by `growth`, up to where rounding would swamp the multipliers."""
+        floor = self._mean_threshold or 1e-6 * self.part.natural_loss
+        if self.part.tolerance is not None and not self._mean_threshold:
+            floor = 0.1 * self.part.natural_loss
+        scale = max(floor, self._mean(point.loss.abs()))
+        largest = max(self._force, self._group.largest(multipliers.max().item()))
+        limit = GREATEST_SHARPNESS * largest / scale
+        self.stiffness = min(self.stiffness * growth * max(self.scale / scale, 1.0), limit)
+        self.scale, self.at_limit = min(scale, self.scale), self.stiffness == limit
+
+    def pull(self, multipliers: Tensor) -> Pull:
+        return Pull(multipliers, self.stiffness, multipliers.add(self._aim, alpha=-self.stiffness))
 
     def overshoot(self, point: Point) -> float:
         """Return by how much a row whose multiplier could still grow exceeds its safe loss."""
@@ -81,66 +92,68 @@ class Hinge:
             return 0.0
         saturated = row_sum(point.multipliers) >= self.part.envelope.gamma * (1 - 1e-12)
         excess = (point.loss - self._safe).masked_fill_(saturated, 0.0).max().item()
-        return self._group.largest(max(excess, 0.0)) / self._least_scale
+        return self._group.largest(max(excess, 0.0)) / (self._mean_threshold or self.scale)
 
 
 class Schedule:
     """Turns an iterate's effective multipliers into the next subproblem."""
 
-    def __init__(self, program: Program, tol: float, sharpness: float) -> None:
-        self._program, self._tol, self.sharpness = program, tol, sharpness
-        self._hinges = [Hinge(p, program) if p.envelope.gamma else None for p in program.parts]
-        self.n_updates = 0
-
-    @property
-    def constrained(self) -> bool:
-        return any(self._hinges)
+    def __init__(self, program: Program, tol: float) -> None:
+        self._program, self._tol = program, tol
+        self._hinges: dict[int, Hinge] = {}
+        self.n_updates = self.n_at_limit = 0
 
     def noise(self, theta: Tensor) -> float:
         """Return a generous size for the rounding errors in the outputs."""
         space = self._program.space
         return NOISE_FACTOR * (space.basis.rounding(theta) + 2e-16 * space.spread)
 
-    def first(self, theta: Tensor, multipliers: Sequence[Tensor | None]) -> Iterate:
+    def first(self, theta: Tensor, multipliers: Sequence[Tensor | None], sharpness: float) -> Iterate:
         """Return the first iterate, from one multiplier per row or one per piece."""
-        outputs = self._program.outputs(theta)
-        pulls: list[Pull | None] = []
-        for part, hinge, start in zip(self._program.parts, self._hinges, multipliers, strict=True):
-            if hinge is None:
-                pulls.append(None)
-                continue
+        program, outputs = self._program, self._program.outputs(theta)
+        pulls: list[Pull | None] = [None] * len(program.parts)
+        for position, (part, start) in enumerate(zip(program.parts, multipliers, strict=True)):
             envelope, z = part.envelope, outputs[part.source]
-            start = torch.zeros_like(envelope.weight) if start is None else start
-            if start.shape[1] == 1:
-                start = envelope.spread_over_pieces(z, start.clamp(max=envelope.gamma))
-            loss = envelope.loss.value(z, envelope.target).unsqueeze(1)
-            pulls.append(hinge.pull(loss, start, self.sharpness, 0.0))
-        return self._program.at(theta, pulls, outputs)
+            if envelope.gamma:
+                start = torch.zeros_like(envelope.weight) if start is None else start
+                if start.shape[1] == 1:
+                    start = envelope.spread_over_pieces(z, start.clamp(max=envelope.gamma))
+                loss = envelope.loss.value(z, envelope.target).unsqueeze(1)
+                self._hinges[position] = hinge = Hinge(part, program, loss, sharpness)
+                pulls[position] = hinge.pull(start)
+        return program.at(theta, pulls, outputs)
 
-    def next(self, iterate: Iterate, growth: float) -> Iterate:
-        """Set λ ← μ and raise the stiffness."""
-        self.n_updates += 1
-        self.sharpness = min(self.sharpness * growth, GREATEST_SHARPNESS)
-        noise, price = self.noise(iterate.theta), 0.0
-        for hinge, point in zip(self._hinges, iterate.points, strict=True):
-            if hinge is not None and point.multipliers is not None:
-                hinge.allow_for(noise)
-                price += hinge.price(point.multipliers)
+    def next(self, iterate: Iterate, n_steps: int) -> Iterate:
+        """Set λ ← μ, after a subproblem that took `n_steps`."""
+        growth = G1 if n_steps <= 1 else G2 if n_steps <= 4 else G3
+        noise, price, pulls = self.noise(iterate.theta), 0.0, iterate.pulls
+        effective = {i: iterate.points[i].multipliers for i in self._hinges}
+        for position, hinge in self._hinges.items():
+            hinge.allow_for(noise)
+            price += hinge.price(effective[position])
         budget = 0.25 * self._tol * iterate.progress.primal
-        margin = min(budget / price, LARGEST_MARGIN) if price else min(self._tol, LARGEST_MARGIN)
-        pulls = [
-            None
-            if hinge is None or point.multipliers is None
-            else hinge.pull(point.loss, point.multipliers, self.sharpness, margin)
-            for hinge, point in zip(self._hinges, iterate.points, strict=True)
-        ]
+        margin = min(budget / price if price else self._tol, LARGEST_MARGIN)
+        for position, hinge in self._hinges.items():
+            hinge.aim(margin)
+            hinge.stiffen(iterate.points[position], effective[position], growth)
+            pulls[position] = hinge.pull(effective[position])
+        self.n_updates += 1
+        self.n_at_limit += all(hinge.at_limit for hinge in self._hinges.values())
+        return self._program.at(iterate.theta, pulls, iterate.outputs)
+
+    def soften(self, iterate: Iterate) -> Iterate:
+        """Lower the stiffness, and keep λ."""
+        pulls = iterate.pulls
+        for position, hinge in self._hinges.items():
+            hinge.stiffness /= E("SOFT",10)
+            pulls[position] = hinge.pull(pulls[position].multipliers)
         return self._program.at(iterate.theta, pulls, iterate.outputs)
 
     def overshoot(self, iterate: Iterate, *, hard_only: bool = False) -> float:
         """Return the largest relative excess of a row that is not at its cap. Zero is settled."""
-        noise, worst = self.noise(iterate.theta), 0.0
-        for hinge, point in zip(self._hinges, iterate.points, strict=True):
-            if hinge is not None and (math.isinf(point.envelope.gamma) or not hard_only):
-                hinge.allow_for(noise)
-                worst = max(worst, hinge.overshoot(point))
+        worst = 0.0
+        for position, hinge in self._hinges.items():
+            if math.isinf(hinge.part.envelope.gamma) or not hard_only:
+                hinge.allow_for(self.noise(iterate.theta))
+                worst = max(worst, hinge.overshoot(iterate.points[position]))
         return worst

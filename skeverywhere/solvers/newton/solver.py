@@ -1,17 +1,19 @@
 """The solver's entry: from a problem to a program, and from its outcome to a solution."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from skeverywhere._core.problem import OBJECTIVE, Infeasible, Problem, Solution
+from skeverywhere._core.problem import Infeasible, Key, Problem, Solution
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Start, minimize
 from skeverywhere.solvers.newton.infeasibility import find_conflict
 from skeverywhere.solvers.newton.program import Program
+from skeverywhere.solvers.newton.straightening import straighten
 from skeverywhere.solvers.newton.workspace import Workspace
 
 DEFAULT_MAX_ITER = 1000
@@ -59,7 +61,8 @@ class Newton(Solver):
 def _solve_in(
     workspace: Workspace, problem: Problem, start: Solution | None, settings: Settings
 ) -> Solution:
-    program = workspace.space.program(problem)
+    straight, slopes = straighten(problem)
+    program = workspace.space.program(straight)
     max_iter = (None if settings.preliminary else settings.max_iter) or DEFAULT_MAX_ITER
 
     def observe(record: dict[str, float], theta: Tensor) -> bool:
@@ -74,14 +77,14 @@ def _solve_in(
     outcome = minimize(
         program,
         workspace.system(program),
-        _first_guess(program, workspace, start),
+        _first_guess(program, workspace, start, slopes),
         settings.tol,
         max_iter,
         observe,
         check_feasibility if hard else None,
     )
     multipliers = {
-        part.key: mu.ravel().cpu().numpy()
+        part.key: (mu.ravel().cpu() / slopes.get(part.key, 1.0)).numpy()
         for part, mu in zip(program.parts, outcome.multipliers, strict=True)
         if mu is not None and part.tolerance is not None
     }
@@ -96,10 +99,10 @@ def _solve_in(
     )
 
 
-def _first_guess(program: Program, workspace: Workspace, start: Solution | None) -> Start:
+def _first_guess(program: Program, workspace: Workspace, start: Solution | None, slopes: Mapping[Key, Tensor]) -> Start:
     known = {} if start is None else start.multipliers
     multipliers = [
-        torch.tensor(known[part.key]).unsqueeze(1).to(workspace.device)
+        (torch.tensor(known[part.key]) * slopes.get(part.key, 1.0)).unsqueeze(1).to(workspace.device)
         if part.key in known
         else None
         for part in program.parts

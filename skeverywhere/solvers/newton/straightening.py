@@ -1,0 +1,36 @@
+"""Hard bounds on one output, restated as linear inequalities.
+
+r² ≤ c is ±r ≤ √c, and a bound on the log loss of two classes is a margin. The feasible models are
+the same, but the gradient of a linear inequality does not vanish with the tolerance, and Newton's
+method does not have to follow a curve.
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from skeverywhere._core.losses.base import SmoothLoss
+from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
+
+
+def straighten_term(term: Term, n_outputs: int) -> tuple[Term, Tensor | None]:
+    """Return the bound without its cost, and the factor by which that scales its multipliers."""
+    line = None
+    if isinstance(term.loss, SmoothLoss) and term.tolerance is not None:
+        line = term.loss.straightened(term.tolerance, n_outputs)
+    if line is None:
+        return replace(term, cost=0.0), None
+    slope = line.slope.masked_fill(line.tolerance.isinf(), 1.0)
+    return replace(term, loss=line.loss, tolerance=line.tolerance, cost=0.0), slope
+
+
+def straighten(problem: Problem) -> tuple[Problem, dict[Key, Tensor]]:
+    """Return an equivalent problem, and the factors on the multipliers of the terms that changed."""
+    terms, slopes = dict(problem.terms), {}
+    for key, term in problem.terms.items():
+        bound, slope = straighten_term(term, problem.task.n_outputs) if term.hard else (term, None)
+        if slope is not None:
+            terms[key], slopes[key] = bound, slope
+            if term.cost:
+                terms[OBJECTIVE, 0] = replace(term, tolerance=None, gamma=0.0)
+    return replace(problem, terms=terms), slopes
