@@ -8,7 +8,13 @@ from skeverywhere.constraints import CustomConstraint, Invariance, Monotonic, Re
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.inspection import violation_bound
 from skeverywhere.losses import Huber
-from skeverywhere.model_selection import smallest_tolerance
+from skeverywhere.model_selection import (
+    PointwiseConstrainedClassifierCV,
+    PointwiseConstrainedRegressorCV,
+    gamma_path,
+    smallest_tolerance,
+    tolerance_path,
+)
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.module import Module
@@ -34,7 +40,9 @@ __all__ = [
     "Module",
     "Monotonic",
     "PointwiseConstrainedClassifier",
+    "PointwiseConstrainedClassifierCV",
     "PointwiseConstrainedRegressor",
+    "PointwiseConstrainedRegressorCV",
     "Relative",
     "RequiredCases",
     "Reweight",
@@ -42,10 +50,12 @@ __all__ = [
     "StayClose",
     "Swap",
     "TotalVariation",
+    "gamma_path",
     "inspection",
     "metrics",
     "model_selection",
     "nn",
     "smallest_tolerance",
+    "tolerance_path",
     "violation_bound",
 ]

@@ -13,6 +13,7 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.unwrap import unwrap_for_fit
 from skeverywhere._estimators.training import Training
 from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.model_selection._inputs import check_estimator
 
 # Trial tolerances, relative to the spread of the targets. Any that is infeasible leads to the
 # answer, and the larger ones are easier to solve.
@@ -91,9 +92,8 @@ def smallest_tolerance(
     >>> round(smallest, 6), smallest.rows
     (0.125, array([  0,  50, 100]))
     """
+    check_estimator(estimator)
     estimator, X = unwrap_for_fit(estimator, X, y)
-    if estimator.distributed:
-        raise ValueError("smallest_tolerance needs all rows in one process: set distributed=False.")
     estimator.set_params(solver="auto", max_iter=None, verbose=0)
     training = Training(estimator, X, y, sample_weight, Group())
     solver, _ = training.configure(training.problem(1.0, math.inf))

@@ -1,0 +1,64 @@
+"""What the paths, the searches and `smallest_tolerance` ask of their arguments."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.model_selection import check_cv
+from sklearn.utils import _safe_indexing, indexable
+
+from skeverywhere._core.checks import check_number
+from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._core.unwrap import unwrap
+from skeverywhere._estimators.validation import check_weights, required_targets
+
+DEFAULT_GAMMAS = (0.0, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0)
+
+
+class Data(NamedTuple):
+    """Raw rows with their targets and weights, which can be split."""
+
+    X: Any
+    y: np.ndarray
+    sample_weight: np.ndarray | None
+
+    @classmethod
+    def checked(cls, estimator: Any, X: Any, y: Any, sample_weight: Any) -> "Data":
+        X, y = indexable(unwrap_tensor(X), np.asarray(required_targets(y, estimator)))
+        return cls(X, y, check_weights(sample_weight, y))
+
+    def take(self, rows: np.ndarray) -> "Data":
+        weight = None if self.sample_weight is None else self.sample_weight[rows]
+        return Data(_safe_indexing(self.X, rows), self.y[rows], weight)
+
+    def splits(self, estimator: Any, cv: Any, groups: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+        splitter = check_cv(cv, self.y, classifier=is_classifier(estimator))
+        if splits := list(splitter.split(self.X, self.y, groups)):
+            return splits
+        raise ValueError("cv gave no splits. If it is a generator, it may be used up.")
+
+
+def check_estimator(estimator: Any) -> Any:
+    """Return our estimator inside `estimator`, if one process can refit it at any gamma."""
+    inner, _ = unwrap(estimator)
+    if not hasattr(inner, "gamma"):
+        raise TypeError(
+            f"This {type(inner).__name__} has no gamma yet. Fit it first, or pass the estimator "
+            "without CV."
+        )
+    if inner.distributed:
+        raise ValueError("This function needs all rows in one process: set distributed=False.")
+    return inner
+
+
+def check_grid(name: str, values: Any) -> list[Any]:
+    """Return the points of a grid as a list."""
+    if isinstance(values, str) or not isinstance(values, Iterable) or not (grid := list(values)):
+        raise ValueError(f"{name} must be a list with at least one value; got {values!r}.")
+    return grid
+
+
+def check_gammas(gammas: Any) -> np.ndarray:
+    grid = check_grid("gammas", gammas)
+    return np.array([check_number("Each of gammas", gamma, infinite=True) for gamma in grid])
