@@ -1,0 +1,58 @@
+"""
+The five benchmark tables
+=========================
+
+One loader for five tables from the UCI Machine Learning Repository. It takes a folder of
+``NAME.csv.gz`` or ``NAME.csv`` files with a header. Every other column is a feature, except
+``split`` and ``dteday``.
+
+============ ====== ============ ==========================================
+name         rows   target       credit, and DOI after 10.24432/
+============ ====== ============ ==========================================
+adult        48,842 ``income``   Becker and Kohavi 1996, C5XW20
+satimage     6,435  ``label``    Srinivasan 1993, C55887
+concrete     1,030  ``strength`` Yeh 1998, C5PK67
+power_plant  9,568  ``PE``       Tüfekci and Kaya 2014, C5002N
+bike_sharing 17,379 ``cnt``      Fanaee-T 2013, C5W894
+============ ====== ============ ==========================================
+"""
+
+from pathlib import Path
+
+import pandas as pd
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+TARGETS = {
+    "adult": "income",
+    "satimage": "label",
+    "concrete": "strength",
+    "power_plant": "PE",
+    "bike_sharing": "cnt",
+}
+CLASSIFICATION = {"adult", "satimage"}
+# UCI's own bike file also has a row number, and two counts that add up to the target.
+NOT_FEATURES = ["split", "dteday", "instant", "casual", "registered"]
+CODED_CATEGORIES = {"bike_sharing": ["season", "mnth", "hr", "weekday", "weathersit"]}
+
+
+def load(folder, name):
+    """Return a table's raw features as a DataFrame, and its target as an array."""
+    candidates = [Path(folder, name + suffix) for suffix in (".csv.gz", ".csv")]
+    path = next((path for path in candidates if path.is_file()), None)
+    if path is None:
+        raise FileNotFoundError(f"{folder} holds neither {name}.csv.gz nor {name}.csv.")
+    table = pd.read_csv(path, dtype=dict.fromkeys(CODED_CATEGORIES.get(name, []), "category"))
+    target = TARGETS[name]
+    if target not in table:
+        raise ValueError(f"{path} needs a column {target!r}, and has {list(table.columns)}.")
+    return table.drop(columns=[target, *NOT_FEATURES], errors="ignore"), table[target].to_numpy()
+
+
+def encoder():
+    """Return a transformer that standardises numbers and one-hot encodes everything else."""
+    one_hot = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    return make_column_transformer(
+        (StandardScaler(), make_column_selector(dtype_include="number")),
+        (one_hot, make_column_selector(dtype_exclude="number")),
+    )
