@@ -20,6 +20,7 @@ class RowLoss(ABC):
     """A loss ℓ(z, target) of each row, and the error that a user's tolerance refers to."""
 
     convex = False
+    quadratic = False  # Its Hessian is 2·I everywhere.
     resolution = 0.0  # Absolute rounding error of a value near zero.
 
     @abstractmethod

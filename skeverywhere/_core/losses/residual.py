@@ -7,7 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from skeverywhere._core.losses.base import Curvature, Expansion, PolyhedralLoss, SmoothLoss, Straightened, row_sum
+from skeverywhere._core.losses.base import (
+    Curvature,
+    Expansion,
+    PolyhedralLoss,
+    SmoothLoss,
+    Straightened,
+    row_sum,
+)
 
 SIGNS = {"both": (1.0, -1.0), "over": (1.0,), "under": (-1.0,)}
 
@@ -15,6 +22,8 @@ SIGNS = {"both": (1.0, -1.0), "over": (1.0,), "under": (-1.0,)}
 @dataclass(frozen=True)
 class SquaredError(SmoothLoss):
     """ℓ = ‖r‖², with the error ‖r‖."""
+
+    quadratic = True
 
     def on_side(self, side: str) -> SmoothLoss:
         return HuberError(math.inf, side)
@@ -98,7 +107,9 @@ class HuberError(SmoothLoss):
         return 2 * shift, shift * (shift + 2 * (clipped - r))
 
     def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
-        return Straightened(AbsoluteError(self.side), tolerance, 2 * tolerance.clamp(max=self.delta))
+        return Straightened(
+            AbsoluteError(self.side), tolerance, 2 * tolerance.clamp(max=self.delta)
+        )
 
 
 @dataclass(frozen=True)

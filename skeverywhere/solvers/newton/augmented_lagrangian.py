@@ -1,6 +1,5 @@
 """The method of multipliers, with semismooth Newton steps on each subproblem."""
 
-import math
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
@@ -12,20 +11,15 @@ from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.line_search import Line, Step, line_search
 from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof, lower_bound, rounding_floor
 from skeverywhere.solvers.newton.program import Iterate, Program
-from skeverywhere.solvers.newton.schedule import Schedule
+from skeverywhere.solvers.newton.schedule import Schedule, Start
 from skeverywhere.solvers.newton.systems import System
 
-import os
+INEXACTNESS = 0.3  # The descent that a subproblem may leave, against the next update's gain.
+CRAWL = 12  # Steps on one subproblem after which it is made softer.
+PATIENCE = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
+MAX_UPDATES, MAX_UPDATES_AT_LIMIT = 100, 12
 
-MAX_UPDATES = 45
-PATIENCE = 8  # Updates for which rows on a soft bound may keep a certified fit waiting.
-KAPPA=float(os.environ.get("KAPPA",0.3));CRAWL=int(os.environ.get("CRAWL",12))
-
-
-class Start(NamedTuple):
-    theta: Tensor
-    multipliers: list[Tensor | None]  # For each part.
-    sharpness: float = 1.0
+Observer = Callable[[dict[str, float], Tensor], bool]
 
 
 class Ending(Enum):
@@ -40,12 +34,9 @@ class Outcome(NamedTuple):
     theta: Tensor
     multipliers: list[Tensor | None]  # One for each row of each part.
     proof: Proof
-    rounding: float
+    rounding: float  # The gap that rounding explains.
     n_iter: int
     resume: Start
-
-
-Observer = Callable[[dict[str, float], Tensor], bool]
 
 
 def minimize(
@@ -62,88 +53,111 @@ def minimize(
     `on_divergence` is called at most once, when hard constraints look as if they cannot be met.
     """
     schedule = Schedule(program, tol)
-    iterate = schedule.first(start.theta, start.multipliers, start.sharpness)
-    proof, ending, floor = TRIVIAL, Ending.OUT_OF_STEPS, 0.0
-    overshoots: list[float] = []
-    n_certified = n_inner = 0
+    judge = _Judge(schedule, system, tol)
+    alarm = _DivergenceAlarm(schedule, on_divergence)
+    iterate, ending, n_iter, n_inner = schedule.first(start), None, 0, 0
+    del start  # It may hold vectors as long as the data.
 
-    for n_iter in range(1, max_iter + 1):
+    while ending is None:
         gradient = iterate.gradient()
         direction = system.solve(iterate, gradient)
-        line = Line(
-            direction.theta, program.outputs(direction.theta), -dot(gradient, direction.theta)
-        )
+        line = Line(direction, program.outputs(direction.theta), -dot(gradient, direction.theta))
         step = line_search(iterate, line)
-        primal, complementarity, movement = step.iterate.progress
-        remaining = _remaining_descent(line, step)
-        n_inner += 1
+        n_iter, n_inner = n_iter + 1, n_inner + 1
 
-        record = {
-            "objective": primal,
-            "gap": complementarity + remaining,
-            "step_size": step.length,
-            "n_active": direction.n_active,
-        }
-        interrupted = observer is not None and observer(record, step.iterate.theta)
-        floor = 0.0
-        if schedule.n_at_limit > 2 or primal < 1e-6 * program.space.unit:
-            floor = rounding_floor(step.iterate, schedule.noise(step.iterate.theta))
-        goal = tol * primal + floor
+        if observer is not None and observer(_record(line, step), step.iterate.theta):
+            ending = Ending.INTERRUPTED
+        elif n_iter == max_iter:
+            ending = Ending.OUT_OF_STEPS
+        elif schedule.n_updates >= MAX_UPDATES or schedule.n_at_limit >= MAX_UPDATES_AT_LIMIT:
+            ending = Ending.STALLED
+        if judge.certifies(iterate, line, step, last=ending is not None):
+            ending = Ending.CERTIFIED
 
-        last = interrupted or n_iter == max_iter or schedule.n_at_limit >= 12 or schedule.n_updates >= 100
-        close = min(complementarity + remaining, primal) <= goal
-        settled = close and not schedule.overshoot(step.iterate)
-        n_certified += (
-            close and not settled and not schedule.overshoot(step.iterate, hard_only=True)
-        )
-        if settled or last or n_certified > PATIENCE:
-            attempt = lower_bound(iterate, direction, line)
-            proof = attempt if attempt.bound >= proof.bound - goal / 10 else proof
-            if primal - proof.bound <= 0.9 * goal and (settled or n_certified > PATIENCE):
-                ending = Ending.CERTIFIED
-            elif last and n_iter < max_iter:
-                ending = Ending.INTERRUPTED if interrupted else Ending.STALLED
-            system.sharpen()
-        iterate = step.iterate
-        if last or ending is Ending.CERTIFIED:
-            break
-
-        if remaining <= max(KAPPA * movement, 1e-3 * goal) or step.length == 0:
-            if on_divergence is not None:
-                overshoots.append(schedule.overshoot(iterate, hard_only=True))
-                if len(overshoots) > 4 and overshoots[-1] > max(0.7 * overshoots[-3], 1e-9):
-                    on_divergence()
-                    on_divergence = None
-            iterate = schedule.next(iterate, n_inner)
-            n_inner = 0
-        elif n_inner % CRAWL == 0 and step.length < 0.5:
+        iterate, enough = step.iterate, INEXACTNESS * step.iterate.progress.movement
+        if ending is None and step.remaining <= max(enough, 1e-3 * judge.goal):
+            alarm.watch(iterate)
+            iterate, n_inner = schedule.next(iterate, n_inner), 0
+        elif ending is None and n_inner % CRAWL == 0 and step.length < 0.5:
             iterate = schedule.soften(iterate)
+        del line, step
 
-    if on_divergence is not None and ending is not Ending.CERTIFIED and n_iter > 30:
-        on_divergence()
-    effective = [point.multipliers for point in iterate.points]
-    return Outcome(
-        ending,
-        iterate.theta,
-        _reported(proof, iterate, ending),
-        proof,
-        floor,
-        n_iter,
-        Start(iterate.theta, effective),
-    )
+    if ending is not Ending.CERTIFIED and n_iter > 30:
+        alarm.sound()
+    proof = judge.proof
+    proved = proof.multipliers if ending is Ending.CERTIFIED else None
+    multipliers = list(proved) if proved is not None else _effective_multipliers(iterate)
+    resume = schedule.resume(iterate)
+    return Outcome(ending, iterate.theta, multipliers, proof, judge.floor, n_iter, resume)
 
 
-def _remaining_descent(line: Line, step: Step) -> float:
-    """Estimate how far the subproblem still is from its minimum."""
-    if step.length == 1:  # The slope that is left tells how good the quadratic model was.
-        return max(line.decrement, 0.0) * abs(step.slope)
-    return max(line.decrement, 0.0) / 2
+class _Judge:
+    """Decides when to attempt a lower bound, and whether it certifies the iterate."""
+
+    def __init__(self, schedule: Schedule, system: System, tol: float) -> None:
+        self._schedule, self._system, self._tol = schedule, system, tol
+        self.proof, self.floor, self.goal = TRIVIAL, 0.0, 0.0
+        self._n_waited = self._n_attempts = 0
+
+    def certifies(self, before: Iterate, line: Line, step: Step, *, last: bool) -> bool:
+        schedule, iterate = self._schedule, step.iterate
+        primal, complementarity, _ = iterate.progress
+        self.floor = 0.0
+        if self._n_attempts > 2 or schedule.n_at_limit or primal < 1e-6 * before.program.space.unit:
+            self.floor = rounding_floor(iterate, schedule.noise(iterate.theta))
+        self.goal = self._tol * primal + self.floor
+
+        ready = min(complementarity + step.remaining, primal) <= self.goal
+        if ready and schedule.overshoot(iterate):
+            # Rows on a soft bound should end inside it too, but the certificate does not need it.
+            feasible = not schedule.overshoot(iterate, hard_only=True)
+            self._n_waited += feasible
+            ready = feasible and self._n_waited > PATIENCE
+        if not (ready or last):
+            return False
+
+        self._n_attempts += 1
+        attempt = lower_bound(before, line)
+        if attempt.bound >= self.proof.bound - self.goal / 10:
+            self.proof = attempt
+        if ready and primal - self.proof.bound <= 0.9 * self.goal:
+            return True
+        if attempt is TRIVIAL or self._n_attempts > 2:
+            self._system.sharpen()
+        return False
 
 
-def _reported(proof: Proof, iterate: Iterate, ending: Ending) -> list[Tensor | None]:
-    """Return the multipliers behind the bound, or else the iterate's own."""
-    if proof.multipliers is not None and ending is Ending.CERTIFIED:
-        return list(proof.multipliers)
+class _DivergenceAlarm:
+    """Notices that the excess over the hard constraints has stopped shrinking."""
+
+    def __init__(self, schedule: Schedule, action: Callable[[], None] | None) -> None:
+        self._schedule, self._action = schedule, action
+        self._overshoots: list[float] = []
+
+    def watch(self, iterate: Iterate) -> None:
+        if self._action is not None:
+            seen = self._overshoots
+            seen.append(self._schedule.overshoot(iterate, hard_only=True))
+            if len(seen) > 4 and seen[-1] > max(0.7 * seen[-3], 1e-9):
+                self.sound()
+
+    def sound(self) -> None:
+        action, self._action = self._action, None
+        if action is not None:
+            action()
+
+
+def _record(line: Line, step: Step) -> dict[str, float]:
+    primal, complementarity, _ = step.iterate.progress
+    return {
+        "objective": primal,
+        "gap": complementarity + step.remaining,  # An estimate; the certificate's is proved.
+        "step_size": step.length,
+        "n_active": line.direction.n_active,
+    }
+
+
+def _effective_multipliers(iterate: Iterate) -> list[Tensor | None]:
     return [
         None if p.multipliers is None else row_sum(p.multipliers).clamp(max=p.envelope.gamma)
         for p in iterate.points

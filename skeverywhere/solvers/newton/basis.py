@@ -9,6 +9,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -84,12 +85,16 @@ class Basis:
             return theta
         return torch.cat([theta, (intercept + self.mean @ coef).unsqueeze(0)])
 
+    @cached_property
+    def coefficients(self) -> Tensor:
+        """T, padded with zeros so that it applies to the whole of θ."""
+        return torch.nn.functional.pad(self.transform, (0, int(self.intercept)))
+
+    @cached_property
     def norm_matrix(self) -> Tensor:
-        """Return M, or its diagonal, such that θᵀMθ = ‖coef‖²."""
-        T, extra = self.transform, int(self.intercept)
-        if self.whitened:
-            return torch.nn.functional.pad(T.T @ T, (0, extra, 0, extra))
-        return torch.nn.functional.pad(T.square(), (0, extra))
+        """M, or its diagonal, such that θᵀMθ = ‖coef‖²."""
+        T = self.coefficients
+        return T.T @ T if self.whitened else T.square()
 
     def rounding(self, theta: Tensor) -> float:
         """Return the size of the rounding error in a prediction."""

@@ -82,7 +82,8 @@ class IterativeSystem:
         smooth = sum(c.diagonal().mean(dim=1).sum().item() for c in curvatures if c is not None)
         smooth = program.group.total(smooth) + 1e-6 * space.unit / space.spread**2
         # In this basis the rows' Gram matrix is I − ridge·M, and the penalty is alpha·M.
-        norms = space.norm_matrix if space.norm_matrix.ndim == 1 else space.norm_matrix.diagonal()
+        norms = space.basis.norm_matrix
+        norms = norms.diagonal() if space.basis.whitened else norms
         gram = (1 - space.ridge * norms).clamp(min=1e-12)
         inverse = 1 / (smooth * gram + 2 * space.unit / space.spread**2 * space.ridge * norms)
         scale = inverse.unsqueeze(1)

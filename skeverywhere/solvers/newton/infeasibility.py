@@ -17,7 +17,8 @@ import torch
 from scipy.optimize import brentq
 
 from skeverywhere._core.problem import ERROR_BOUND, Conflict, Key, Problem, Term
-from skeverywhere.solvers.newton.augmented_lagrangian import Start, minimize
+from skeverywhere.solvers.newton.augmented_lagrangian import minimize
+from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.straightening import straighten_term
 from skeverywhere.solvers.newton.workspace import Workspace
 
@@ -51,11 +52,18 @@ class Prover:
         term = straighten_term(term, task.n_outputs)[0]
         return replace(term, gamma=term.gamma * task.unit / term.loss.at_error(task.spread))
 
-    def evidence(self, terms: Mapping[Key, Term]) -> Evidence | None:
+    def evidence(self, terms: Mapping[Key, Term], negligible: float = 0.0) -> Evidence | None:
+        """Try to prove an excess. Give up once a model has no more than a negligible one."""
+
+        def nearly_feasible(record: dict[str, float], theta: torch.Tensor) -> bool:
+            return record["objective"] + record["gap"] <= negligible
+
         terms = {key: self.straight(term) for key, term in terms.items()}
         program = self._workspace.space.program(replace(self._problem, terms=terms))
         start = Start(self._theta, [None] * len(program.parts))
-        outcome = minimize(program, self._workspace.system(program), start, 1e-7, 400)
+        outcome = minimize(
+            program, self._workspace.system(program), start, 1e-7, 400, nearly_feasible
+        )
         self._theta = outcome.theta
         if outcome.proof.multipliers is None or outcome.proof.bound <= outcome.rounding:
             return None
@@ -94,16 +102,17 @@ def _tightest(
 ) -> Conflict | None:
     """Scale the error bound's tolerances up for as long as they are proved infeasible."""
     assert bound.tolerance is not None
-    factor, conflict = 1.0, None
+    factor, conflict, negligible = 1.0, None, 0.0
     for _ in range(MAX_ROUNDS):
         scaled = replace(bound, tolerance=factor * bound.tolerance, gamma=1.0)
-        evidence = prover.evidence({BOUND: scaled, **others})
+        evidence = prover.evidence({BOUND: scaled, **others}, negligible)
         if evidence is None:
             break
         growth = _proved_growth(scaled, evidence, problem)
         if growth < 1 + 1e-11:
             break
         factor *= growth
+        negligible = 1e-11 * evidence.bound / (1 - 1 / growth)  # The excess of a 1e-11 step in t.
         conflict = Conflict(evidence.rows(), factor)
         if math.isinf(factor) or growth < 1 + 1e-9:
             break
@@ -117,7 +126,9 @@ def _proved_growth(term: Term, evidence: Evidence, problem: Problem) -> float:
     mass, tolerance = evidence.multipliers[BOUND][rows] * term.weight[rows], term.tolerance[rows]
 
     def allowance(growth: float) -> float:
-        grown = straighten_term(replace(term, tolerance=growth * tolerance), problem.task.n_outputs)[0]
+        grown = straighten_term(
+            replace(term, tolerance=growth * tolerance), problem.task.n_outputs
+        )[0]
         return problem.group.total(torch.dot(mass, grown.loss.threshold(grown.tolerance)).item())
 
     needed, upper = allowance(1.0) + evidence.bound, 2.0

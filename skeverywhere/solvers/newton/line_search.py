@@ -11,6 +11,7 @@ from torch import Tensor
 
 from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.program import Iterate
+from skeverywhere.solvers.newton.systems import Direction
 
 ACCEPTED_SLOPE = 0.1
 MAX_TRIALS = 40
@@ -19,15 +20,19 @@ MAX_TRIALS = 40
 class Line(NamedTuple):
     """A direction in θ, with the change of each design's outputs along it."""
 
-    theta: Tensor
+    direction: Direction
     outputs: list[Tensor]
     decrement: float  # Minus the derivative at the start.
+
+    @property
+    def theta(self) -> Tensor:
+        return self.direction.theta
 
 
 class Step(NamedTuple):
     iterate: Iterate
     length: float
-    slope: float  # The derivative that is left, as a fraction of the first.
+    remaining: float  # An estimate of how far the subproblem still is from its minimum.
 
 
 def line_search(start: Iterate, line: Line) -> Step:
@@ -52,31 +57,31 @@ def line_search(start: Iterate, line: Line) -> Step:
         penalty = dot(program.penalty.times(line.theta), line.theta)
         return (program.group.total(rows) + penalty) / line.decrement
 
-    length, low, high, low_slope, high_slope = 1.0, 0.0, math.inf, -1.0, math.inf
+    length, low, high, high_slope = 1.0, 0.0, math.inf, math.inf
     for n_trials in range(MAX_TRIALS):
         trial = move(length)
-        slope = slope_at(trial)
+        slope = slope_at(trial)  # As a fraction of the first.
+        # After a full step, the slope that is left tells how good the quadratic model was.
+        remaining = line.decrement * (abs(slope) if n_trials == 0 else 0.5)
         if -ACCEPTED_SLOPE <= slope <= (1e-2 if n_trials == 0 else 0.0):
-            return Step(trial, length, slope)
+            return Step(trial, length, remaining)
         bend = bend_at(trial)
         # Past the minimum, a small slope is enough only if it is small for the curvature too.
         if 0 < slope <= ACCEPTED_SLOPE * min(1.0, length * bend):
-            return Step(trial, length, slope)
+            return Step(trial, length, remaining)
         del trial
         if slope < 0:
-            low, low_slope = length, slope
+            low = length
         else:
             high, high_slope = length, slope
         if high - low <= 1e-9 * low:
             break
         newton = length - slope / bend if bend > 0 else math.nan
-        length = _next_length(newton, low, high, low_slope, high_slope, n_trials)
-    return Step(move(low), low, low_slope)
+        length = _next_length(newton, low, high, high_slope, n_trials)
+    return Step(move(low), low, line.decrement / 2 if low else 0.0)
 
 
-def _next_length(
-    newton: float, low: float, high: float, low_slope: float, high_slope: float, n_trials: int
-) -> float:
+def _next_length(newton: float, low: float, high: float, high_slope: float, n_trials: int) -> float:
     if math.isinf(high):
         return newton if low < newton < 100 * low else 100 * low
     if low < newton < high and (n_trials < 6 or n_trials % 2):

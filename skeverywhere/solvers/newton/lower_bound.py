@@ -20,7 +20,6 @@ from skeverywhere._core.losses.base import row_sum
 from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.line_search import Line
 from skeverywhere.solvers.newton.program import Iterate
-from skeverywhere.solvers.newton.systems import Direction
 
 LARGEST_RESIDUAL = 1e-10  # Relative to the slopes that cancel in it.
 
@@ -33,19 +32,22 @@ class Proof(NamedTuple):
 TRIVIAL = Proof(0.0, None)  # No objective is negative.
 
 
-def lower_bound(iterate: Iterate, direction: Direction, line: Line) -> Proof:
+def lower_bound(iterate: Iterate, line: Line) -> Proof:
     program, space, group = iterate.program, iterate.program.space, iterate.program.group
     minorants = [
         point.minorant(line.outputs[part.source], curvature)
         for part, point, curvature in zip(
-            program.parts, iterate.points, direction.curvatures, strict=True
+            program.parts, iterate.points, line.direction.curvatures, strict=True
         )
     ]
     bent = program.penalty.times(line.theta)
     penalty_slope = iterate.penalty_gradient + bent
     residual = _norm(program.pull_back([m.slopes for m in minorants]).add_(penalty_slope))
     force = group.total(sum(torch.linalg.vector_norm(m.slopes, 1).item() for m in minorants))
-    if not residual <= LARGEST_RESIDUAL * (force + _norm(penalty_slope)) + 1e-14 * space.unit / space.spread:
+    if (
+        not residual
+        <= LARGEST_RESIDUAL * (force + _norm(penalty_slope)) + 1e-14 * space.unit / space.spread
+    ):
         return TRIVIAL
 
     value = group.total(sum(m.value for m in minorants))

@@ -13,7 +13,7 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss, row_sum
 from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
 from skeverywhere._core.rows import Rows
-from skeverywhere.solvers.newton.basis import Basis, apply, fit_basis
+from skeverywhere.solvers.newton.basis import Basis, apply, fit_basis, transpose
 from skeverywhere.solvers.newton.design import Design, make_design
 from skeverywhere.solvers.newton.envelopes import (
     Envelope,
@@ -41,19 +41,23 @@ class Quadratic(Protocol):
 
 
 class Penalty(NamedTuple):
-    """½·θᵀRθ, summed over the outputs."""
+    """(alpha/2)·‖Tθ‖². Products go through T, as θᵀ(TᵀT)θ would cancel where T is large."""
 
-    matrix: Tensor  # R, or its diagonal.
+    alpha: float
+    basis: Basis
 
     def expand(self, theta: Tensor) -> tuple[float, Tensor]:
-        gradient = self.times(theta)
-        return dot(gradient, theta) / 2, gradient
+        coef = apply(self.basis.coefficients, theta)
+        return self.alpha / 2 * dot(coef, coef), self._pull_back(coef)
 
     def times(self, direction: Tensor) -> Tensor:
-        return apply(self.matrix, direction)
+        return self._pull_back(apply(self.basis.coefficients, direction))
+
+    def _pull_back(self, coef: Tensor) -> Tensor:
+        return apply(transpose(self.basis.coefficients), coef).mul_(self.alpha)
 
     def dense(self, n_outputs: int) -> Tensor:
-        return self.matrix if n_outputs == 1 else torch.block_diag(*[self.matrix] * n_outputs)
+        return torch.block_diag(*[self.alpha * self.basis.norm_matrix] * n_outputs)
 
 
 class Part(NamedTuple):
@@ -142,8 +146,9 @@ class Iterate:
                 hinge = envelope.gamma * dot(weight, excess.clamp(min=0))
                 primal += hinge
                 complementarity += hinge - dot(weight, excess.mul_(total))
-            change = point.multipliers - point.pull.multipliers
-            movement += dot(weight * change, change) / point.pull.stiffness
+            if point.pull.stiffness:
+                change = point.multipliers - point.pull.multipliers
+                movement += dot(weight * change, change) / point.pull.stiffness
         total_of = self.program.group.total
         return Progress(
             total_of(primal) + self.penalty, total_of(complementarity), total_of(movement)
@@ -156,6 +161,7 @@ class Space:
 
     basis: Basis
     designs: Mapping[Inputs, Design]
+    whitened_design: Design | None
     ridge: float  # The basis whitens the rows' Gram matrix plus ridge times the identity.
     spread: float
     unit: float
@@ -177,12 +183,16 @@ class Space:
             inputs: make_design([(sign, features[rows]) for sign, rows in inputs], basis)
             for inputs in dict.fromkeys(term.inputs for term in problem.terms.values())
         }
+        whitened = designs.get(((1.0, problem.train),)) if len(views) == 1 else None
         logits = task.is_classification and task.n_outputs > 1
-        return cls(basis, designs, ridge, task.spread, task.unit, logits)
+        return cls(basis, designs, whitened, ridge, task.spread, task.unit, logits)
 
-    @cached_property
-    def norm_matrix(self) -> Tensor:
-        return self.basis.norm_matrix()
+    def known_gram(self, design: Design) -> Tensor | None:
+        """Return AᵀWA where the basis has whitened just these rows, and so has measured it."""
+        if self.whitened_design is not design:
+            return None
+        norms = self.basis.norm_matrix
+        return torch.eye(len(norms), dtype=norms.dtype, device=norms.device) - self.ridge * norms
 
     def program(self, problem: Problem) -> Program:
         terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
@@ -193,9 +203,7 @@ class Space:
             for part in self._parts(key, term, sources.index(term.inputs))
         ]
         designs = [self.designs[inputs] for inputs in sources]
-        return Program(
-            parts, designs, Penalty(problem.alpha * self.norm_matrix), self, problem.group
-        )
+        return Program(parts, designs, Penalty(problem.alpha, self.basis), self, problem.group)
 
     def _parts(self, key: Key, term: Term, source: int) -> list[Part]:
         device, loss = self.basis.mean.device, term.loss

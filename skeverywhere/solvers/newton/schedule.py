@@ -9,21 +9,32 @@ threshold that is lower by a margin, which is small enough to cost a fraction of
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from skeverywhere._core.losses.base import FAR, row_sum
-from skeverywhere.solvers.newton.envelopes import Point, Pull, dot
+from skeverywhere.solvers.newton.envelopes import Pull, dot
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
 
-import os
-E=lambda k,v: float(os.environ.get(k,v))
-FIRST_MULTIPLIER = E("FM",10.0)  # A guess at the size of multipliers, where gamma allows it.
-GREATEST_SHARPNESS = E("GS",1e8)
+FIRST_MULTIPLIER = 10.0  # A guess at the size of multipliers, where gamma allows it.
+GREATEST_SHARPNESS = 1e8
 LARGEST_MARGIN = 1e-7  # Relative to the threshold.
 NOISE_FACTOR = 4.0  # Rounding errors in a prediction stay below this many typical ones.
-G1,G2,G3,S0=E("G1",10),E("G2",4),E("G3",2),E("S0",0.5)
+
+
+class Start(NamedTuple):
+    """Where a solve begins.
+
+    At a `sharpness` of 1, μ spans its range as the loss moves by its typical size.
+    """
+
+    theta: Tensor
+    multipliers: Sequence[Tensor | None]  # For each part: one per row, or one per piece.
+    sharpness: float = 0.5
+    margin: float = 0.0
+    outputs: list[Tensor] | None = None
 
 
 class Hinge:
@@ -31,24 +42,27 @@ class Hinge:
 
     def __init__(self, part: Part, program: Program, loss: Tensor, sharpness: float) -> None:
         self.part, self._group, envelope = part, program.group, part.envelope
-        size = envelope.threshold.abs().masked_fill(envelope.threshold >= FAR, 0.0)
-        self._mean_threshold = self._mean(size)
-        # A threshold of zero has no scale of its own.
-        self._size = size if self._mean_threshold else size + part.natural_loss
-        self._noise, self._safe, self._aim = 0.0, envelope.threshold, envelope.threshold
-        self._margin = 0.0
-        self._force = min(envelope.gamma, FIRST_MULTIPLIER * program.space.unit / part.natural_loss)
+        natural, threshold = part.natural_loss, envelope.threshold
+        self._total_weight = self._group.total(envelope.weight.sum().item())
+        self._size = threshold.abs().masked_fill_(threshold >= FAR, 0.0)
+        self._least_scale = self._mean(self._size)
+        if not self._least_scale:  # A threshold of zero has no scale of its own.
+            self._size += natural
+            self._least_scale = natural * (1e-6 if part.tolerance is None else 0.1)
         # Differences of outputs are zero at a constant model, which says nothing of their size.
-        mean_loss = self._mean(loss.abs())
-        if mean_loss < 1e-6 * part.natural_loss and not envelope.cost:
-            mean_loss = max(mean_loss, 0.1 * part.natural_loss * (not self._mean_threshold or not mean_loss))
-        self.scale = max(self._mean_threshold, mean_loss) or part.natural_loss
-        self.stiffness = S0*sharpness * self._force / self.scale
+        self._scale = max(self._least_scale, self._mean(loss.abs()) or 0.1 * natural)
+        self._force = min(envelope.gamma, FIRST_MULTIPLIER * program.space.unit / natural)
+        self.stiffness = sharpness * self._force / self._scale
         self.at_limit = False
+        self._noise, self._safe = 0.0, threshold
+
+    @property
+    def sharpness(self) -> float:
+        return self.stiffness * self._scale / self._force
 
     def _mean(self, column: Tensor) -> float:
         weight = self.part.envelope.weight
-        return self._group.total(dot(weight, column.expand_as(weight)))
+        return self._group.total(dot(weight, column.expand_as(weight))) / self._total_weight
 
     def allow_for(self, noise: float) -> None:
         """Set the loss below which a row complies, whatever the rounding in `predict`."""
@@ -56,43 +70,43 @@ class Hinge:
         if tolerance is None or self._noise / 4 <= noise <= self._noise:
             return
         self._noise = 2 * noise
-        room = torch.where(tolerance > 0, tolerance / 4, math.inf)
-        shift = (1e-15 * tolerance.abs() + self._noise + loss.resolution).minimum(room)
-        self._safe = loss.threshold(tolerance - shift).nan_to_num(nan=FAR).clamp(max=FAR)
+        shift = 1e-15 * tolerance.abs() + (self._noise + loss.resolution)
+        shift = torch.where(tolerance > 0, shift.minimum(tolerance / 4), shift)
+        self._safe = loss.threshold(tolerance - shift).nan_to_num_(nan=FAR).clamp_(max=FAR)
 
     def price(self, multipliers: Tensor) -> float:
         """Return the rise of the objective per unit of relative margin."""
         if self.part.tolerance is None:
             return 0.0
         total = row_sum(multipliers)
-        return self._mean(total.masked_fill(total >= self.part.envelope.gamma, 0.0).mul_(self._size))
+        active = total.masked_fill(total >= self.part.envelope.gamma, 0.0)
+        return self._mean(active.mul_(self._size)) * self._total_weight
 
-    def aim(self, margin: float) -> None:
-        if self.part.tolerance is not None:
-            beyond_noise = 2 * self._safe - self.part.envelope.threshold
-            self._aim = beyond_noise.minimum(self._safe.add(self._size, alpha=-margin))
-
-    def stiffen(self, point: Point, multipliers: Tensor, growth: float) -> None:
+    def stiffen(self, loss: Tensor, multipliers: Tensor, growth: float) -> None:
         """Multiply the stiffness by `growth`, up to where rounding would swamp the multipliers."""
-        floor = self._mean_threshold or 1e-6 * self.part.natural_loss
-        if self.part.tolerance is not None and not self._mean_threshold:
-            floor = 0.1 * self.part.natural_loss
-        scale = max(floor, self._mean(point.loss.abs()))
-        largest = max(self._force, self._group.largest(multipliers.max().item()))
-        limit = GREATEST_SHARPNESS * largest / scale
-        self.stiffness = min(self.stiffness * growth * max(self.scale / scale, 1.0), limit)
-        self.scale, self.at_limit = min(scale, self.scale), self.stiffness == limit
+        if self._scale > self._least_scale:  # The losses may have shrunk.
+            scale = min(self._scale, max(self._least_scale, self._mean(loss.abs())))
+            growth, self._scale = growth * self._scale / scale, scale
+        self.stiffness *= growth
+        self.at_limit = False
+        if self.sharpness > GREATEST_SHARPNESS:
+            largest = max(self._force, self._group.largest(multipliers.max().item()))
+            limit = GREATEST_SHARPNESS * largest / self._scale
+            self.stiffness, self.at_limit = min(self.stiffness, limit), self.stiffness >= limit
 
-    def pull(self, multipliers: Tensor) -> Pull:
-        return Pull(multipliers, self.stiffness, multipliers.add(self._aim, alpha=-self.stiffness))
+    def pull(self, multipliers: Tensor, margin: float) -> Pull:
+        aim = self.part.envelope.threshold
+        if margin and self.part.tolerance is not None:
+            aim = self._safe.add(self._size, alpha=-margin).minimum(aim.lerp(self._safe, 2.0))
+        return Pull(multipliers, self.stiffness, multipliers.add(aim, alpha=-self.stiffness))
 
-    def overshoot(self, point: Point) -> float:
+    def overshoot(self, loss: Tensor, multipliers: Tensor) -> float:
         """Return by how much a row whose multiplier could still grow exceeds its safe loss."""
-        if self.part.tolerance is None or point.multipliers is None:
+        if self.part.tolerance is None:
             return 0.0
-        saturated = row_sum(point.multipliers) >= self.part.envelope.gamma * (1 - 1e-12)
-        excess = (point.loss - self._safe).masked_fill_(saturated, 0.0).max().item()
-        return self._group.largest(max(excess, 0.0)) / (self._mean_threshold or self.scale)
+        saturated = row_sum(multipliers) >= self.part.envelope.gamma * (1 - 1e-12)
+        excess = (loss - self._safe).masked_fill_(saturated, 0.0).max().item()
+        return self._group.largest(max(excess, 0.0)) / self._least_scale
 
 
 class Schedule:
@@ -101,6 +115,7 @@ class Schedule:
     def __init__(self, program: Program, tol: float) -> None:
         self._program, self._tol = program, tol
         self._hinges: dict[int, Hinge] = {}
+        self._margin = 0.0
         self.n_updates = self.n_at_limit = 0
 
     def noise(self, theta: Tensor) -> float:
@@ -108,35 +123,41 @@ class Schedule:
         space = self._program.space
         return NOISE_FACTOR * (space.basis.rounding(theta) + 2e-16 * space.spread)
 
-    def first(self, theta: Tensor, multipliers: Sequence[Tensor | None], sharpness: float) -> Iterate:
-        """Return the first iterate, from one multiplier per row or one per piece."""
-        program, outputs = self._program, self._program.outputs(theta)
+    def first(self, start: Start) -> Iterate:
+        program, self._margin = self._program, start.margin
+        outputs = start.outputs or program.outputs(start.theta)
         pulls: list[Pull | None] = [None] * len(program.parts)
-        for position, (part, start) in enumerate(zip(program.parts, multipliers, strict=True)):
+        for position, (part, known) in enumerate(
+            zip(program.parts, start.multipliers, strict=True)
+        ):
             envelope, z = part.envelope, outputs[part.source]
             if envelope.gamma:
-                start = torch.zeros_like(envelope.weight) if start is None else start
-                if start.shape[1] == 1:
-                    start = envelope.spread_over_pieces(z, start.clamp(max=envelope.gamma))
+                known = torch.zeros_like(envelope.weight) if known is None else known
+                if known.shape[1] == 1:
+                    known = envelope.spread_over_pieces(z, known.clamp(max=envelope.gamma))
                 loss = envelope.loss.value(z, envelope.target).unsqueeze(1)
-                self._hinges[position] = hinge = Hinge(part, program, loss, sharpness)
-                pulls[position] = hinge.pull(start)
-        return program.at(theta, pulls, outputs)
+                self._hinges[position] = hinge = Hinge(part, program, loss, start.sharpness)
+                if start.margin:
+                    hinge.allow_for(self.noise(start.theta))
+                pulls[position] = hinge.pull(known, start.margin)
+        return program.at(start.theta, pulls, outputs)
 
     def next(self, iterate: Iterate, n_steps: int) -> Iterate:
         """Set λ ← μ, after a subproblem that took `n_steps`."""
-        growth = G1 if n_steps <= 1 else G2 if n_steps <= 4 else G3
-        noise, price, pulls = self.noise(iterate.theta), 0.0, iterate.pulls
-        effective = {i: iterate.points[i].multipliers for i in self._hinges}
-        for position, hinge in self._hinges.items():
-            hinge.allow_for(noise)
-            price += hinge.price(effective[position])
-        budget = 0.25 * self._tol * iterate.progress.primal
-        margin = min(budget / price if price else self._tol, LARGEST_MARGIN)
-        for position, hinge in self._hinges.items():
-            hinge.aim(margin)
-            hinge.stiffen(iterate.points[position], effective[position], growth)
-            pulls[position] = hinge.pull(effective[position])
+        primal, complementarity, _ = iterate.progress
+        states, pulls = self._states(iterate), iterate.pulls
+        if self._margin or complementarity < 1e-4 * primal or self.n_updates > 4:
+            noise = self.noise(iterate.theta)
+            price = sum(hinge.price(multipliers) for _, hinge, _, multipliers in states)
+            budget = 0.25 * self._tol * primal / price if price else self._tol
+            self._margin = min(max(budget, 1e-300), LARGEST_MARGIN)
+            for hinge in self._hinges.values():
+                hinge.allow_for(noise)
+        for position, hinge, loss, multipliers in states:
+            hinge.stiffen(
+                loss, multipliers, growth=10 if n_steps <= 1 else 4 if n_steps <= 4 else 2
+            )
+            pulls[position] = hinge.pull(multipliers, self._margin)
         self.n_updates += 1
         self.n_at_limit += all(hinge.at_limit for hinge in self._hinges.values())
         return self._program.at(iterate.theta, pulls, iterate.outputs)
@@ -145,15 +166,29 @@ class Schedule:
         """Lower the stiffness, and keep λ."""
         pulls = iterate.pulls
         for position, hinge in self._hinges.items():
-            hinge.stiffness /= E("SOFT",10)
-            pulls[position] = hinge.pull(pulls[position].multipliers)
+            hinge.stiffness /= 10
+            if (pull := pulls[position]) is not None:
+                pulls[position] = hinge.pull(pull.multipliers, self._margin)
         return self._program.at(iterate.theta, pulls, iterate.outputs)
 
     def overshoot(self, iterate: Iterate, *, hard_only: bool = False) -> float:
         """Return the largest relative excess of a row that is not at its cap. Zero is settled."""
         worst = 0.0
-        for position, hinge in self._hinges.items():
+        for _, hinge, loss, multipliers in self._states(iterate):
             if math.isinf(hinge.part.envelope.gamma) or not hard_only:
                 hinge.allow_for(self.noise(iterate.theta))
-                worst = max(worst, hinge.overshoot(iterate.points[position]))
+                worst = max(worst, hinge.overshoot(loss, multipliers))
         return worst
+
+    def resume(self, iterate: Iterate) -> Start:
+        """Return the start from which a solve would go on where this one is."""
+        sharpness = min((hinge.sharpness for hinge in self._hinges.values()), default=1.0)
+        effective = [point.multipliers for point in iterate.points]
+        return Start(iterate.theta, effective, sharpness, self._margin)
+
+    def _states(self, iterate: Iterate) -> list[tuple[int, Hinge, Tensor, Tensor]]:
+        return [
+            (position, self._hinges[position], point.loss, point.multipliers)
+            for position, point in enumerate(iterate.points)
+            if point.multipliers is not None
+        ]

@@ -10,9 +10,11 @@ from skeverywhere._core.problem import Infeasible, Key, Problem, Solution
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
 from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Start, minimize
+from skeverywhere.solvers.newton.augmented_lagrangian import Ending, minimize
 from skeverywhere.solvers.newton.infeasibility import find_conflict
 from skeverywhere.solvers.newton.program import Program
+from skeverywhere.solvers.newton.schedule import Start
+from skeverywhere.solvers.newton.screening import head_start
 from skeverywhere.solvers.newton.straightening import straighten
 from skeverywhere.solvers.newton.workspace import Workspace
 
@@ -74,10 +76,11 @@ def _solve_in(
             raise Infeasible(conflict)
 
     hard = any(term.hard for term in problem.terms.values())
+    system = workspace.system(program)
     outcome = minimize(
         program,
-        workspace.system(program),
-        _first_guess(program, workspace, start, slopes),
+        system,
+        head_start(program, system, _first_guess(program, workspace, start, slopes), settings.tol),
         settings.tol,
         max_iter,
         observe,
@@ -99,10 +102,14 @@ def _solve_in(
     )
 
 
-def _first_guess(program: Program, workspace: Workspace, start: Solution | None, slopes: Mapping[Key, Tensor]) -> Start:
+def _first_guess(
+    program: Program, workspace: Workspace, start: Solution | None, slopes: Mapping[Key, Tensor]
+) -> Start:
     known = {} if start is None else start.multipliers
     multipliers = [
-        (torch.tensor(known[part.key]) * slopes.get(part.key, 1.0)).unsqueeze(1).to(workspace.device)
+        (torch.tensor(known[part.key]) * slopes.get(part.key, 1.0))
+        .unsqueeze(1)
+        .to(workspace.device)
         if part.key in known
         else None
         for part in program.parts

@@ -10,7 +10,7 @@ from skeverywhere._core.losses.base import Curvature, row_sum
 from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.design import Design
 from skeverywhere.solvers.newton.envelopes import Spikes
-from skeverywhere.solvers.newton.program import Iterate, Program
+from skeverywhere.solvers.newton.program import Iterate, Part, Program
 
 CHEAP_HESSIAN = 4e6  # Multiplications below which tracking changes costs more than it saves.
 STALENESS = 0.15  # The relative change of a row's curvature at which it is entered again.
@@ -77,7 +77,7 @@ class LazyHessian:
 
     def __init__(self, design: Design, n_outputs: int) -> None:
         self._design, self._n_outputs = design, n_outputs
-        self._cheap = design.n_rows * (design.size * n_outputs) ** 2 < CHEAP_HESSIAN
+        self.cheap = design.n_rows * (design.size * n_outputs) ** 2 < CHEAP_HESSIAN
         self.curvature: Curvature | None = None
 
     def seed(self, curvature: Curvature, matrix: Tensor) -> None:
@@ -85,7 +85,7 @@ class LazyHessian:
 
     def update(self, new: Curvature) -> Tensor:
         old, design, n_outputs = self.curvature, self._design, self._n_outputs
-        if old is not None and not self._cheap:
+        if old is not None and not self.cheap:
             diagonal = new.diagonal()
             moved = row_sum((diagonal - old.diagonal()).abs_()) > STALENESS * row_sum(diagonal)
             index = moved.ravel().nonzero().ravel()
@@ -117,9 +117,29 @@ class DirectSystem:
     def __init__(self, program: Program, n_outputs: int) -> None:
         self._program, self._n_outputs = program, n_outputs
         self._penalty = program.penalty.dense(n_outputs)
-        self.hessians = [
-            LazyHessian(program.designs[part.source], n_outputs) for part in program.parts
-        ]
+        self.hessians = [self._lazy_hessian(part) for part in program.parts]
+
+    def _lazy_hessian(self, part: Part) -> LazyHessian:
+        envelope, design = part.envelope, self._program.designs[part.source]
+        lazy = LazyHessian(design, self._n_outputs)
+        if envelope.loss.quadratic and envelope.cost and not lazy.cheap:
+            gram = self._program.space.known_gram(design)
+            if gram is not None:
+                lazy.seed(
+                    Curvature(2 * envelope.weight), torch.block_diag(*[2 * gram] * self._n_outputs)
+                )
+        return lazy
+
+    def smooth_part(self, iterate: Iterate) -> Tensor:
+        """Return the Hessian without the active rows, of a program that is not shared."""
+        return self._smooth_rows(iterate).add_(self._penalty)
+
+    def _smooth_rows(self, iterate: Iterate) -> Tensor:
+        hessian = torch.zeros_like(self._penalty)
+        for point, lazy in zip(iterate.points, self.hessians, strict=True):
+            if (curvature := point.curvature()) is not None:
+                hessian += lazy.update(curvature)
+        return hessian
 
     def sharpen(self) -> None:
         for hessian in self.hessians:
@@ -127,10 +147,8 @@ class DirectSystem:
 
     def solve(self, iterate: Iterate, gradient: Tensor) -> Direction:
         program, n_active = self._program, 0
-        hessian = torch.zeros_like(self._penalty)
-        for part, point, lazy in zip(program.parts, iterate.points, self.hessians, strict=True):
-            if (curvature := point.curvature()) is not None:
-                hessian += lazy.update(curvature)
+        hessian = self._smooth_rows(iterate)
+        for part, point in zip(program.parts, iterate.points, strict=True):
             if (spikes := point.spikes()) is not None:
                 n_active += self._add_spikes(hessian, program.designs[part.source], spikes)
         factor = self._factorize(program.group.sum(hessian).add_(self._penalty))

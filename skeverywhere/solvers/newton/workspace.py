@@ -10,7 +10,6 @@ from torch import Tensor
 from skeverywhere._core.problem import Function, Problem
 from skeverywhere._core.rows import Rows
 from skeverywhere.models.linear import FeatureMap, LinearFunction
-from skeverywhere.solvers.newton.augmented_lagrangian import Start
 from skeverywhere.solvers.newton.conjugate_gradients import IterativeSystem
 from skeverywhere.solvers.newton.program import Program, Space
 from skeverywhere.solvers.newton.systems import DirectSystem, System
