@@ -67,17 +67,18 @@ for name, error in errors.items():
 # %%
 # Where the error goes
 # --------------------
-# The circles are the grid points with a non-zero multiplier: they alone move the fit away from
-# least squares.
-figure, axes = plt.subplots(1, 2, figsize=(7.6, 3.5), layout="constrained", sharey=True)
+# Red is beyond the tolerance; on the right, that happens only between grid points. The circles are
+# the points with a non-zero multiplier: they alone move the fit away from least squares.
+levels = [0, 1, 2, 3, 4, 4.6, 6, 8, 13]
+colours = [*plt.cm.Blues(np.linspace(0, 0.5, 5)), *plt.cm.Reds([0.5, 0.7, 0.95])]
+figure, axes = plt.subplots(1, 2, figsize=(7.8, 3.6), layout="constrained", sharey=True)
 fine = grid(161)
 for ax, name in zip(axes, ["least squares", "tolerance 4.6"], strict=True):
-    error = np.abs(models[name].predict(fine) - franke(fine)).reshape(161, 161)
-    image = ax.imshow(error, origin="lower", extent=(0, 1, 0, 1), vmin=0, vmax=12, cmap="magma_r")
-    ax.set(title=f"{name.capitalize()}: worst error {errors[name].max():.1f}")
-    ax.set(xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel="$x_1$")
-axes[0].set_ylabel("$x_2$")
+    error = np.abs(models[name].predict(fine) - franke(fine))
+    image = ax.contourf(error.reshape(161, 161), levels, colors=colours, extent=(0, 1, 0, 1))
+    ax.set(title=f"{name.capitalize()}: worst error {errors[name].max():.1f}", aspect=1)
+    ax.set(xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
 binding = X[bounded.dual_coef_ > 0]
-axes[1].scatter(*binding.T, s=22, facecolor="none", edgecolor="black", lw=0.8, clip_on=False)
-figure.colorbar(image, ax=axes, label="absolute error")
+axes[1].scatter(*binding.T, s=30, facecolor="none", edgecolor="black", lw=0.8, clip_on=False)
+figure.colorbar(image, ax=axes, label="absolute error", format="%g")
 plt.show()
