@@ -72,8 +72,8 @@ class MLP(Network):
     """A multi-layer perceptron, the model behind `model="mlp"`.
 
     It standardises dense columns and the target itself, but divides a column of two values by its
-    range, and a sparse one by its largest magnitude. It trains in float32 and predicts in float64. The estimator's `alpha`
-    penalises the weights of the standardised network, so it has no unit.
+    range, and a sparse one by its largest magnitude. It trains in float32 and predicts in float64.
+    The estimator's `alpha` penalises the weights of the standardised network, so it has no unit.
 
     Parameters
     ----------

@@ -9,7 +9,7 @@ from skeverywhere._core.checks import check_choice, check_count, check_number
 from skeverywhere._core.problem import Problem, Solution
 from skeverywhere.models.base import Model
 from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.training.descent import Descent, Sampler
+from skeverywhere.solvers.training.descent import Descent, Plan, Sampler
 from skeverywhere.solvers.training.finish import finish
 from skeverywhere.solvers.training.start import live_problem, objection_to
 from skeverywhere.solvers.training.terms import LiveProblem, holds
@@ -35,7 +35,8 @@ class Adam(Solver):
     final_learning_rate : float, default=0.0
         The step size falls to this along a cosine. Set it to `learning_rate` for no decay.
     dual_step_size : float or "auto", default="auto"
-        The step of the multipliers. "auto" follows the size of the losses, and needs no tuning.
+        The step of the multipliers. "auto" follows the size of the losses, and needs no tuning. It
+        also lowers Adam's β₁ from 0.9, to 0.5 at least, if a constraint has under ten batches.
     warmup : int or "auto", default="auto"
         The number of steps before the multipliers start to move. "auto" is a tenth of all steps,
         or none when training continues from an earlier fit.
@@ -159,58 +160,43 @@ class Adam(Solver):
     ) -> Solution:
         with live_problem(problem, model, start, settings) as live:
             chunk_size = live.trainable.chunk_size or self.batch_size
+            sampler = Sampler(live, self.batch_size, settings.seed)
+            plan = self._plan(live, sampler.n_steps, settings)
+            descent = Descent(live, sampler, plan, self.dual_step_size)
+            stopping = None
+            if held_out is not None:
+                stopping = EarlyStopping(live, held_out, self.criterion, chunk_size)
             live.refresh(live.chunks(chunk_size))
             objectives = [live.initial_objective()]
-            stopping = held_out and EarlyStopping(live, held_out, self.criterion, chunk_size)
-            interrupted = self._train(live, stopping, settings, objectives)
-            advice = _divergence(objectives, problem)
+
+            for epoch in range(1, plan.n_epochs + 1):
+                descent.run_epoch()
+                record = live.summary() | {"learning_rate": plan.learning_rate(descent.n_steps)}
+                objectives.append(_finite(record["objective"], epoch, plan))
+                if stopping is not None:
+                    record |= stopping.judge(may_keep=descent.n_steps > plan.warmup)
+                interrupted = settings.report(record, epoch / plan.n_epochs, live.snapshot)
+                if interrupted or (stopping is not None and stopping.n_stale == self.patience):
+                    break
+            if stopping is not None:
+                stopping.restore()
+
+            advice = _divergence(objectives, problem) or _idle_multipliers(plan)
             if not live.holds():
                 advice = self._finish(live, chunk_size, settings, interrupted) or advice
-            function = live.trainable.export()
-            return Solution(function, live.multipliers(), len(objectives) - 1, advice=advice)
+            return Solution(live.trainable.export(), live.multipliers(), epoch, advice=advice)
 
-    def _train(
-        self,
-        live: LiveProblem,
-        stopping: EarlyStopping | None,
-        settings: Settings,
-        objectives: list[float],
-    ) -> bool:
-        """Run the epochs and append their objectives. Return whether a callback stopped them."""
-        trainable = live.trainable
-        sampler = Sampler(live, self.batch_size, settings.seed)
-        default = min(max(math.ceil(DEFAULT_STEPS / sampler.n_steps), FEWEST_EPOCHS), MOST_EPOCHS)
+    def _plan(self, live: LiveProblem, steps_per_epoch: int, settings: Settings) -> Plan:
+        """Settle what was left to "auto"."""
+        default = min(max(math.ceil(DEFAULT_STEPS / steps_per_epoch), FEWEST_EPOCHS), MOST_EPOCHS)
         n_epochs = settings.max_iter or default
-        n_steps = n_epochs * sampler.n_steps
-        first = trainable.learning_rate if self.learning_rate == "auto" else self.learning_rate
-        warmup = (
-            (0 if trainable.is_warm else n_steps // 10) if self.warmup == "auto" else self.warmup
-        )
-
-        def learning_rate(step: int) -> float:
-            left = (1 + math.cos(math.pi * step / n_steps)) / 2
-            return first * left + self.final_learning_rate * (1 - left)
-
-        descent = Descent(live, sampler, learning_rate, self.dual_step_size, warmup)
-        for epoch in range(1, n_epochs + 1):
-            descent.run_epoch()
-            record = live.summary() | {"learning_rate": learning_rate(descent.n_steps)}
-            objectives.append(record["objective"])
-            if not math.isfinite(record["objective"]):
-                raise ValueError(
-                    f"Training diverged in epoch {epoch}: the objective is no longer finite. "
-                    f"Pass solver=Adam(learning_rate=...) with less than {first:g}."
-                )
-            if stopping is not None:
-                record[f"validation_{self.criterion}"] = score = stopping.score()
-                if descent.n_steps > warmup or not live.constraints:
-                    stopping.consider(score)
-            interrupted = settings.report(record, epoch / n_epochs, trainable.export)
-            if interrupted or (stopping and stopping.n_stale == self.patience):
-                break
-        if stopping is not None:
-            stopping.restore()
-        return interrupted
+        n_steps, trainable = n_epochs * steps_per_epoch, live.trainable
+        rate = trainable.learning_rate if self.learning_rate == "auto" else self.learning_rate
+        if self.final_learning_rate > rate:
+            raise ValueError(f"final_learning_rate must be at most the learning rate, {rate:g}.")
+        warmup = n_steps // 10 * (not trainable.is_warm) if self.warmup == "auto" else self.warmup
+        warmup = int(warmup) if live.constraints else 0
+        return Plan(n_epochs, n_steps, warmup, float(rate), float(self.final_learning_rate))
 
     def _finish(
         self, live: LiveProblem, chunk_size: int, settings: Settings, interrupted: bool
@@ -238,3 +224,21 @@ def _divergence(objectives: list[float], problem: Problem) -> str | None:
             f"{last:.3g}. Pass solver=Adam(learning_rate=...) with a smaller rate."
         )
     return None
+
+
+def _finite(objective: float, epoch: int, plan: Plan) -> float:
+    if not math.isfinite(objective):
+        raise ValueError(
+            f"Training diverged in epoch {epoch}: the objective is no longer finite. "
+            f"Pass solver=Adam(learning_rate=...) with less than {plan.first_rate:g}."
+        )
+    return objective
+
+
+def _idle_multipliers(plan: Plan) -> str | None:
+    if plan.warmup < plan.n_steps:
+        return None
+    return (
+        f"The multipliers never moved, since warmup={plan.warmup} covers all {plan.n_steps} steps. "
+        "Lower it, or raise max_iter."
+    )

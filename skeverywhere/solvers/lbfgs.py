@@ -4,6 +4,7 @@ from skeverywhere._core.checks import check_count
 from skeverywhere._core.problem import Problem, Solution
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
+from skeverywhere.models.mlp import MLP
 from skeverywhere.models.network import DEFAULT_CHUNK_SIZE
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.training.finish import finish
@@ -18,8 +19,8 @@ class LBFGS(Solver):
     """L-BFGS on the augmented Lagrangian of all rows, with clipped multipliers.
 
     `solver="auto"` uses it for linear and kernel models with a callable loss or another term that
-    is not known to be convex. It also trains networks, without dropout. It proves no lower bound,
-    so the status is at best "local".
+    is not known to be convex. It also trains networks, in evaluation mode. It proves no lower
+    bound, so the status is at best "local".
 
     The estimator's `max_iter` limits the passes over the rows. A linear model gets 10,000 by
     default, and stops when the objective is stationary and the complementarity is within `tol` of
@@ -57,6 +58,8 @@ class LBFGS(Solver):
             check_count("chunk_size", self.chunk_size)
 
     def _unsupported(self, problem: Problem, model: Model) -> str | None:
+        if isinstance(model, MLP) and model.dropout:
+            return "dropout needs batches; use 'adam', or MLP(dropout=0)"
         return objection_to(model)
 
     def _solve(
@@ -92,7 +95,7 @@ def _converge(
     while (left := max_passes - lagrangian.n_passes) > 0:
         is_stationary = lagrangian.run_round(min(200, left), margin=1e-6, rtol=rtol)
         record = live.summary()
-        stop = settings.report(record, lagrangian.n_passes / max_passes, live.trainable.export)
+        stop = settings.report(record, lagrangian.n_passes / max_passes, live.snapshot)
         is_complementary = lagrangian.complementarity() <= settings.tol * abs(record["objective"])
         if is_stationary and (lagrangian.is_rigid or (is_complementary and live.holds())):
             return None
@@ -113,8 +116,11 @@ def _descend(
     while (left := max_passes - lagrangian.n_passes) > 0:
         is_stationary = lagrangian.run_round(min(length, left), live.trainable.margin, rtol=1e-9)
         record = live.summary()
-        if settings.report(record, lagrangian.n_passes / max_passes, live.trainable.export):
+        if settings.report(record, lagrangian.n_passes / max_passes, live.snapshot):
             return False
-        if is_stationary and lagrangian.complementarity() <= 1e-6 * abs(record["objective"]):
+        if is_stationary and lagrangian.complementarity() <= settings.tol * abs(
+            record["objective"]
+        ):
             break
+        lagrangian.rescale()
     return True

@@ -1,9 +1,8 @@
 """Descent on the model and ascent on the multipliers, a batch at a time."""
 
 import math
-from collections.abc import Callable
 from itertools import chain, islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +12,22 @@ from torch.optim.adam import adam
 from skeverywhere.nn import PointwiseConstraint
 from skeverywhere.solvers.training.batches import Batch, split
 from skeverywhere.solvers.training.terms import Cohort, LiveProblem, LiveTerm
+
+MOMENTUM = 0.9
+
+
+class Plan(NamedTuple):
+    """The length of a fit, the steps before its multipliers move, and its step sizes."""
+
+    n_epochs: int
+    n_steps: int
+    warmup: int
+    first_rate: float
+    last_rate: float
+
+    def learning_rate(self, step: int) -> float:
+        left = (1 + math.cos(math.pi * step / self.n_steps)) / 2
+        return left * self.first_rate + (1 - left) * self.last_rate
 
 
 class Sampler:
@@ -25,11 +40,12 @@ class Sampler:
     def __init__(self, live: LiveProblem, batch_size: int, seed: int) -> None:
         group, self._trainable = live.problem.group, live.trainable
         self._rng = np.random.default_rng([seed, group.rank])
-        wanted = {c: math.ceil(group.total(c.n_rows) / batch_size) for c in live.cohorts}
-        self.n_steps = max(wanted.values())
+        # The batches in a pass over each cohort, which a small shard may have to do without.
+        self.wanted = {c: math.ceil(group.total(c.n_rows) / batch_size) for c in live.cohorts}
+        self.n_steps = max(self.wanted.values())
         self.n_batches = {
             cohort: max(min(count, cohort.n_rows // self._trainable.smallest_batch), 1)
-            for cohort, count in wanted.items()
+            for cohort, count in self.wanted.items()
         }
 
     def _batches(self, cohort: Cohort) -> list[Batch]:
@@ -48,7 +64,8 @@ class Sampler:
 class Moments:
     """Adam's state, for torch's functional form. The class form adds a tenth to a small step."""
 
-    def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
+    def __init__(self, parameters: list[Tensor], device: torch.device, momentum: float) -> None:
+        self._momentum = momentum
         self._fused = device.type in ("cpu", "cuda")
         counter = torch.zeros((), dtype=torch.float32, device=device if self._fused else "cpu")
         self._state = [
@@ -68,7 +85,7 @@ class Moments:
             counts,
             fused=self._fused or None,
             amsgrad=False,
-            beta1=0.9,
+            beta1=self._momentum,
             beta2=0.999,
             lr=learning_rate,
             weight_decay=0.0,
@@ -84,14 +101,14 @@ class Descent:
         self,
         live: LiveProblem,
         sampler: Sampler,
-        learning_rate: Callable[[int], float],
+        plan: Plan,
         dual_step_size: float | Literal["auto"],
-        warmup: int,
     ) -> None:
-        self._live, self._sampler, self._learning_rate = live, sampler, learning_rate
-        self._moments = Moments(live.trainable.parameters, live.trainable.device)
+        self._live, self._sampler, self._plan = live, sampler, plan
+        momentum = _momentum(sampler) if dual_step_size == "auto" else MOMENTUM
+        self._moments = Moments(live.trainable.parameters, live.trainable.device, momentum)
         self._ascents = {
-            term: _ascent(term, dual_step_size, warmup * cohort.n_rows // n_batches)
+            term: _ascent(term, dual_step_size, plan.warmup * cohort.n_rows // n_batches)
             for cohort, n_batches in sampler.n_batches.items()
             for term in cohort.terms
             if term.term.constrained
@@ -120,8 +137,21 @@ class Descent:
         trainable.clear_gradient()
         torch.autograd.backward(roots, slopes)
         trainable.complete_gradient()
-        self._moments.step(self._learning_rate(self.n_steps))
+        self._moments.step(self._plan.learning_rate(self.n_steps))
         self.n_steps += 1
+
+
+def _momentum(sampler: Sampler) -> float:
+    """Return Adam's β₁, with a memory no longer than the wait between a multiplier's steps.
+
+    A model that answers its multipliers later than they move swings around the constraints.
+    """
+    waits = [
+        n_batches
+        for cohort, n_batches in sampler.wanted.items()
+        if any(live.term.constrained for live in cohort.terms)
+    ]
+    return min(max(1 - 1 / min(waits, default=math.inf), 0.5), MOMENTUM)
 
 
 def _ascent(term: LiveTerm, step_size: float | Literal["auto"], warmup: int) -> PointwiseConstraint:

@@ -16,7 +16,7 @@ def finish(live: LiveProblem, chunk_size: int, max_passes: int, report: Report) 
     length, margin = 15.0, trainable.margin
     while (left := max_passes - lagrangian.n_passes) > 0:
         is_stationary = lagrangian.run_round(min(int(length), left), margin, rtol=1e-10)
-        stop = report(live.summary(), 1.0, trainable.export)
+        stop = report(live.summary(), 1.0, live.snapshot)
         if live.holds():
             return True
         if stop or (is_stationary and lagrangian.is_rigid):

@@ -27,6 +27,10 @@ class Augmentation:
         self.stiffness = min(live.cap, 10.0)
         self.moves = [math.inf]  # The largest step of a multiplier in each round, over ρ·scale.
 
+    def follow(self, mean_loss: float) -> None:
+        """Let the scale shrink with the losses, by no more than `GROWTH` at a time."""
+        self.scale = torch.maximum(self._size.clamp(min=mean_loss), self.scale / GROWTH)
+
     def leave(self, margin: float) -> None:
         """Aim below a hard threshold, by a fraction of it."""
         if self.live.term.hard:
@@ -121,6 +125,11 @@ class AugmentedLagrangian:
         for part in self._parts.values():
             part.moves.append(self._group.largest(part.step()))
         return is_stationary
+
+    def rescale(self) -> None:
+        """Keep ρ in step with losses that have fallen since the start."""
+        for term, part in self._parts.items():
+            part.follow(self._mean_loss(term))
 
     def stiffen(self) -> None:
         """Raise ρ wherever the multipliers settle slowly."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import RNNBase
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from skeverywhere._core.problem import Function, Problem
@@ -46,6 +47,8 @@ class TrainableNetwork(Trainable):
         self._train = problem.train
         self._is_random = model._draws_random_numbers
         self._norms = [m for m in self._module.modules() if isinstance(m, _BatchNorm)]
+        self._recurrent = [(m, m.dropout) for m in self._module.modules() if isinstance(m, RNNBase)]
+        self._set_mode(training=False)
 
         self.parameters = [p for p in self._module.parameters() if p.requires_grad]
         self.chunk_size = function.chunk_size
@@ -108,11 +111,17 @@ class TrainableNetwork(Trainable):
     def state(self) -> list[Tensor]:
         return [*self.parameters, *self._module.buffers()]
 
+    def _set_mode(self, *, training: bool) -> None:
+        self._module.train(training)
+        # cuDNN gives a recurrent layer's gradient in training mode only.
+        for layer, dropout in self._recurrent:
+            layer.training, layer.dropout = True, dropout if training else 0.0
+
     @contextmanager
     def training(self) -> Iterator[None]:
-        self._module.train()
+        self._set_mode(training=True)
         yield
-        self._module.eval()
+        self._set_mode(training=False)
         for norm in self._norms if self.group.size > 1 else ():
             for statistic in (norm.running_mean, norm.running_var):
                 if statistic is not None:

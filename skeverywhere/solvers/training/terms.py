@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -152,6 +153,10 @@ class LiveProblem:
         """Evaluate every row with the present model."""
         for cohort, batch in chunks:
             list(cohort.evaluate(batch))
+
+    def snapshot(self) -> Function:
+        """Return the present model, as one that further training leaves alone."""
+        return deepcopy(self.trainable.export())
 
     def holds(self) -> bool:
         return holds(self.trainable.export(), self.problem)

@@ -13,6 +13,10 @@ from skeverywhere._core.rows import Rows
 from skeverywhere.solvers.training.batches import Batch, Feed, input_budget
 
 
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 class Trainable(ABC):
     """A model on the device, in coordinates of order one.
 
@@ -29,7 +33,7 @@ class Trainable(ABC):
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.device = device
-        self.dtype = torch.float32 if device.type == "mps" else torch.float64
+        self.dtype = widest_dtype(device)
         self.group = problem.group
         self._budget = input_budget(device) // len(problem.views)
         self._feeds: dict[Rows, Feed] = {}

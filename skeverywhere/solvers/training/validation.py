@@ -1,6 +1,7 @@
 """Early stopping: rows kept out of training, and the best model on them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +65,7 @@ class Split:
         }
         return replace(start, multipliers=multipliers)
 
-    def widen(self, multipliers: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+    def widen(self, multipliers: Mapping[Key, np.ndarray]) -> dict[Key, np.ndarray]:
         """Return the multipliers of all rows: zero on those that were held out."""
         widened = dict(multipliers)
         for key, values in multipliers.items():
@@ -123,7 +124,7 @@ class EarlyStopping:
             terms[BOUND] = replace(held_out.terms[BOUND], cost=0.0)
         self._judge = LiveProblem(replace(held_out, terms=terms), live.trainable)
         self._chunks = self._judge.chunks(chunk_size)
-        self.criterion = criterion
+        self._criterion = criterion
         self._state = live.trainable.state() + [term.multipliers for term in live.constraints]
         self._best_state: list[torch.Tensor] = []
         self._best_score = math.inf
@@ -135,21 +136,22 @@ class EarlyStopping:
         correct = predicted == torch.from_numpy(held_out.y)
         return held_out.group.total(held_out.weight[correct].sum().item())
 
-    def score(self) -> float:
-        """Return the criterion on the held-out rows."""
+    def _score(self) -> float:
         self._judge.refresh(self._chunks)
-        if self.criterion == "accuracy":
+        if self._criterion == "accuracy":
             return self._accuracy()
         penalty = self._judge.problem.task.unit * self._judge.trainable.penalty()
         return self._judge.summary()["objective"] - penalty
 
-    def consider(self, score: float) -> None:
-        """Remember the present state if its score is the best so far."""
-        score = -score if self.criterion == "accuracy" else score
-        self.n_stale += 1
-        if score < self._best_score:
-            self._best_score, self.n_stale = score, 0
+    def judge(self, *, may_keep: bool) -> dict[str, float]:
+        """Return the present model's entry in `history_`, and keep its state if it is the best."""
+        score = self._score()
+        badness = -score if self._criterion == "accuracy" else score
+        self.n_stale += may_keep
+        if may_keep and badness < self._best_score:
+            self._best_score, self.n_stale = badness, 0
             self._best_state = [tensor.detach().clone() for tensor in self._state]
+        return {f"validation_{self._criterion}": score}
 
     @torch.no_grad()
     def restore(self) -> None:
