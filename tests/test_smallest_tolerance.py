@@ -87,6 +87,9 @@ def test_overlapping_classes_need_log_two():
     smallest = smallest_tolerance(PointwiseConstrainedClassifier(), X, y)
     assert smallest == pytest.approx(np.log(2), rel=1e-6)
     assert set(y[smallest.rows]) == {0, 1}
+    # A constant model must give the classes probabilities p and p², which sum to 1.
+    factor = smallest_tolerance(PointwiseConstrainedClassifier({0: 1, 1: 2}), X, y)
+    assert factor == pytest.approx(-np.log((np.sqrt(5) - 1) / 2), rel=1e-6)
 
 
 @pytest.mark.parametrize(

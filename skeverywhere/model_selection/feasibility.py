@@ -18,6 +18,8 @@ from skeverywhere.model_selection._inputs import check_estimator
 # Trial tolerances, relative to the spread of the targets. Any that is infeasible leads to the
 # answer, and the larger ones are easier to solve.
 TRIALS = (1e-3, 1e-6, 1e-9)
+# A log loss below log 2 separates the classes, and larger weights then meet any tolerance.
+SEPARATING_TRIAL = 0.5
 
 
 class SmallestTolerance(float):
@@ -74,8 +76,9 @@ def smallest_tolerance(
     -------
     SmallestTolerance
         A float, with the conflicting `rows`. Where the estimator's tolerance differs by row, it is
-        a factor on all of them. It is 0, with no rows, if a billionth of the targets' spread (or
-        of a nat) can be met, and infinite if the extra constraints conflict among themselves.
+        a factor on all of them. It is 0, with no rows, if the classes are separable or a
+        billionth of the targets' spread can be met. It is infinite if the extra constraints
+        conflict among themselves.
 
     Warns
     -----
@@ -108,7 +111,8 @@ def smallest_tolerance(
     one_sided = getattr(estimator, "side", "both") != "both"
     if one_sided and estimator.fit_intercept and not estimator.constraints:
         return SmallestTolerance(0.0)  # The intercept alone can put every row on the free side.
-    for trial in TRIALS:
+    scalable = training.task.is_classification and not estimator.constraints
+    for trial in [SEPARATING_TRIAL] if scalable else TRIALS:
         factor = trial * training.task.spread / _largest_finite(shape)
         try:
             met = _is_met(training, factor * shape)

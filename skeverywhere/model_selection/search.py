@@ -74,8 +74,8 @@ class GammaSearch(BasePointwiseConstrained):
                     "No gamma has a score on every split: either the hard constraints conflict "
                     "there, or the scorer returned NaN. Add a finite gamma, or change scoring."
                 )
-            vars(self).pop("feature_names_in_", None)
-            vars(self).update(
+            self.__dict__.pop("feature_names_in_", None)
+            self.__dict__.update(
                 {key: value for key, value in vars(best).items() if key not in vars(plain)},
                 gamma_=gamma,
                 best_score_=score,
