@@ -1,12 +1,25 @@
 """Understanding a fit: what holds on new rows, and which rows are responsible for its cost."""
 
+from skeverywhere.inspection.displays.convergence import ConvergenceDisplay
+from skeverywhere.inspection.displays.errors import ErrorDistributionDisplay
+from skeverywhere.inspection.displays.multipliers import MultiplierDisplay
+from skeverywhere.inspection.displays.trade_off import TradeOffDisplay
 from skeverywhere.inspection.generalization import GeneralizationBound, generalization_bound
 from skeverywhere.inspection.guarantees import ViolationBound, held_out_rows_needed, violation_bound
+from skeverywhere.inspection.perturbation import sensitivity
+from skeverywhere.inspection.reports import group_summary, row_report
 
 __all__ = [
+    "ConvergenceDisplay",
+    "ErrorDistributionDisplay",
     "GeneralizationBound",
+    "MultiplierDisplay",
+    "TradeOffDisplay",
     "ViolationBound",
     "generalization_bound",
+    "group_summary",
     "held_out_rows_needed",
+    "row_report",
+    "sensitivity",
     "violation_bound",
 ]

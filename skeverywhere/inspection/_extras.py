@@ -1,0 +1,16 @@
+"""The optional packages, imported only when a table or a plot is asked for."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, caller: str) -> ModuleType:
+    """Import an optional module, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(
+            f"{caller} needs {package}. Install it with `pip install {package}`, or install "
+            "skeverywhere with its extra, 'skeverywhere[inspect]'."
+        ) from error

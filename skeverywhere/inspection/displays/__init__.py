@@ -1,0 +1,1 @@
+"""Plots, as Display classes in the manner of scikit-learn."""
