@@ -1,0 +1,41 @@
+# Each target makes .venv if need be, and installs the pinned versions of what it uses.
+PYTHON ?= python3
+BIN := .venv/bin
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
+
+.PHONY: demo test lint doc smoke clean
+
+demo: .venv/has-inspect
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-test
+	$(ONE_THREAD) $(BIN)/python -m pytest -n 2
+
+lint: .venv/has-lint .venv/has-inspect
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy skeverywhere
+
+doc: .venv/has-doc
+	$(ONE_THREAD) $(BIN)/sphinx-build -W --keep-going -b html doc doc/_build/html
+
+# The heavy examples in their quick modes. The first two download a small model each.
+smoke: export MPLBACKEND = agg
+smoke: .venv/has-paper .venv/has-benchmark
+	$(BIN)/python examples/paper/agent_workflows.py --quick
+	$(BIN)/python examples/paper/language_model.py --quick
+	$(BIN)/python examples/applications/adult_invariance.py --quick
+	$(BIN)/python examples/benchmarks/evidence.py --quick
+
+clean:
+	rm -rf dist doc/_build doc/auto_examples doc/generated doc/sg_execution_times.rst
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv .venv
+
+# An empty file records that an extra of pyproject.toml is installed.
+.venv/has-%: pyproject.toml .ci/constraints.txt | $(BIN)/python
+	@echo "Installing the package and its '$*' extra into .venv. The first time takes a few minutes."
+	@$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --editable ".[$*]"
+	@touch $@
