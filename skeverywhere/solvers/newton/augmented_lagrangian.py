@@ -117,7 +117,9 @@ class _Judge:
             return False
 
         self._n_attempts += 1
+        iterate.release()
         attempt = lower_bound(before, line)
+        before.release()
         if attempt.bound >= self.proof.bound - self.goal / 10:
             self.proof = attempt
         if ready and primal - self.proof.bound <= 0.9 * self.goal:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.losses.base import Curvature, PolyhedralLoss, RowLoss, SmoothLoss, row_sum
+from skeverywhere._core.rows import blocks
 
 
 def dot(a: Tensor, b: Tensor) -> float:
@@ -73,7 +74,10 @@ class Point(ABC):
     z: Tensor
     loss: Tensor
     multipliers: Tensor | None  # μ, with a column for each piece.
-    slopes: Tensor  # The gradient in the outputs, weights included.
+
+    @abstractmethod
+    def slopes(self) -> Tensor:
+        """Return the gradient in the outputs, weights included."""
 
     @abstractmethod
     def curvature(self) -> Curvature | None:
@@ -122,8 +126,10 @@ class SmoothPoint(Point):
             self.multipliers = pull.offset.add(self.loss, alpha=pull.stiffness)
             self.multipliers.clamp_(0, envelope.gamma)
         self._force = self._weighted(self.multipliers)
-        self.slopes = self._force * self._gradient
         self._active: Tensor | None = None
+
+    def slopes(self) -> Tensor:
+        return self._force * self._gradient
 
     def _weighted(self, multipliers: Tensor | None) -> Tensor:
         """Return weight·(cost + μ), the factor on each row's loss in the Lagrangian."""
@@ -168,8 +174,10 @@ class SmoothPoint(Point):
             change[index] += envelope.weight[index] * (wanted - allowed) * gradient[index]
         force = self._weighted(multipliers)
         change.div_(force).masked_fill_(force == 0, 0.0)
-        change, drop = envelope.loss.tilt(self.z, envelope.target, change)
-        value = -dot(force, drop.sub_(self.loss))
+        value = dot(force, self.loss)
+        for block in blocks(change.shape[0], 4 * change.shape[1]):  # A tilt has many temporaries.
+            change[block], drop = envelope.loss.tilt(self.z[block], envelope.target[block], change[block])
+            value -= dot(force[block], drop)
         if multipliers is None:
             multipliers = force.new_zeros(1, 1)
         else:
@@ -223,7 +231,9 @@ class PolyhedralPoint(Point):
         self.multipliers, self._capped = project_on_capped_simplex(
             pull.offset.add(self._pieces, alpha=pull.stiffness), envelope.gamma
         )
-        self.slopes = self._slopes(self.multipliers)
+
+    def slopes(self) -> Tensor:
+        return self._slopes(self.multipliers)
 
     def _slopes(self, multipliers: Tensor) -> Tensor:
         envelope = self.envelope

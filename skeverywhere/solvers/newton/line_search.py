@@ -41,13 +41,14 @@ def line_search(start: Iterate, line: Line) -> Step:
     changes = [line.outputs[part.source] for part in program.parts]
     if not line.decrement > 0:
         return Step(start, 0.0, 0.0)
+    start.release()
 
     def move(length: float) -> Iterate:
         moved = [z.add(dz, alpha=length) for z, dz in zip(start.outputs, line.outputs, strict=True)]
         return program.at(start.theta.add(line.theta, alpha=length), pulls, moved)
 
     def slope_at(trial: Iterate) -> float:
-        rows = sum(dot(point.slopes, dz) for point, dz in zip(trial.points, changes, strict=True))
+        rows = sum(dot(point.slopes(), dz) for point, dz in zip(trial.points, changes, strict=True))
         return (
             program.group.total(rows) + dot(trial.penalty_gradient, line.theta)
         ) / line.decrement

@@ -12,7 +12,7 @@ from torch import Tensor
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss, row_sum
 from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
-from skeverywhere._core.rows import Rows
+from skeverywhere._core.rows import BLOCK_SIZE, Rows
 from skeverywhere.solvers.newton.basis import Basis, apply, fit_basis, transpose
 from skeverywhere.solvers.newton.design import Design, make_design
 from skeverywhere.solvers.newton.envelopes import (
@@ -83,12 +83,7 @@ class Program:
     def at(
         self, theta: Tensor, pulls: Sequence[Pull | None], outputs: list[Tensor] | None = None
     ) -> "Iterate":
-        outputs = self.outputs(theta) if outputs is None else outputs
-        points = [
-            part.envelope.at(outputs[part.source], pull)
-            for part, pull in zip(self.parts, pulls, strict=True)
-        ]
-        return Iterate(self, theta, outputs, points, *self.penalty.expand(theta))
+        return Iterate(self, theta, pulls, self.outputs(theta) if outputs is None else outputs)
 
     def outputs(self, theta: Tensor) -> list[Tensor]:
         return [design.matvec(theta) for design in self.designs]
@@ -112,23 +107,30 @@ class Progress(NamedTuple):
     movement: float  # Σ w·(μ − λ)²/ρ, the gain of the next multiplier update.
 
 
-@dataclass(eq=False)
 class Iterate:
-    """The program at one θ."""
+    """The program at one θ, under fixed multipliers."""
 
-    program: Program
-    theta: Tensor
-    outputs: list[Tensor]
-    points: list[Point]
-    penalty: float
-    penalty_gradient: Tensor
+    def __init__(
+        self, program: Program, theta: Tensor, pulls: Sequence[Pull | None], outputs: list[Tensor]
+    ) -> None:
+        self.program, self.theta, self.pulls, self.outputs = program, theta, pulls, outputs
+        self.penalty, self.penalty_gradient = program.penalty.expand(theta)
+        self._points: list[Point] | None = None
 
     @property
-    def pulls(self) -> list[Pull | None]:
-        return [point.pull for point in self.points]
+    def points(self) -> list[Point]:
+        if self._points is None:
+            pairs = zip(self.program.parts, self.pulls, strict=True)
+            self._points = [part.envelope.at(self.outputs[part.source], pull) for part, pull in pairs]
+        return self._points
+
+    def release(self) -> None:
+        """Free the points if they are large. They are evaluated again on demand."""
+        if self.outputs[0].numel() > BLOCK_SIZE:
+            self._points = None
 
     def gradient(self) -> Tensor:
-        return self.program.pull_back([p.slopes for p in self.points]).add_(self.penalty_gradient)
+        return self.program.pull_back([p.slopes() for p in self.points]).add_(self.penalty_gradient)
 
     @cached_property
     def progress(self) -> Progress:

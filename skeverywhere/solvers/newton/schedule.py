@@ -145,7 +145,7 @@ class Schedule:
     def next(self, iterate: Iterate, n_steps: int) -> Iterate:
         """Set λ ← μ, after a subproblem that took `n_steps`."""
         primal, complementarity, _ = iterate.progress
-        states, pulls = self._states(iterate), iterate.pulls
+        states, pulls = self._states(iterate), list(iterate.pulls)
         if self._margin or complementarity < 1e-4 * primal or self.n_updates > 4:
             noise = self.noise(iterate.theta)
             price = sum(hinge.price(multipliers) for _, hinge, _, multipliers in states)
@@ -164,7 +164,7 @@ class Schedule:
 
     def soften(self, iterate: Iterate) -> Iterate:
         """Lower the stiffness, and keep λ."""
-        pulls = iterate.pulls
+        pulls = list(iterate.pulls)
         for position, hinge in self._hinges.items():
             hinge.stiffness /= 10
             if (pull := pulls[position]) is not None:

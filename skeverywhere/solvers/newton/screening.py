@@ -117,7 +117,7 @@ def _solve_near_rows(
         ]
         start = start._replace(outputs=outputs)
         n_crossed = sum(split.n_crossed for split in splits)
-        if round_number and not n_crossed and (quadratic or moved < 1e-6):
+        if round_number and not n_crossed and (quadratic or moved < tol / 10):
             return start
         if any(
             split.near is not None
