@@ -1,7 +1,6 @@
 """Requirements that must hold on every row, beside the bound on the error."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -28,6 +27,11 @@ class Constraint(BaseEstimator, ABC):
 
     gamma: float
 
+    @property
+    def _bounds_a_distance(self) -> bool:
+        """Whether a tolerance of zero asks for equality, which rounding alone would break."""
+        return False
+
     def _own_sample(self, train: Sample) -> Sample:
         """Return the rows on which a fit imposes the requirement."""
         return train
@@ -38,16 +42,6 @@ class Constraint(BaseEstimator, ABC):
 
     def _checked_gamma(self) -> float:
         return check_number("gamma", self.gamma, infinite=True)
-
-
-def positive_where_hard(tolerance: float | np.ndarray, gamma: float) -> float | np.ndarray:
-    """Refuse a hard bound of zero, which rounding alone would break."""
-    if math.isinf(gamma) and np.any(tolerance == 0):
-        raise ValueError(
-            "A tolerance of 0 cannot be met exactly in floating point, as gamma=np.inf demands. "
-            "Give every row a small positive tolerance, or use a finite gamma."
-        )
-    return tolerance
 
 
 def _difference_terms(
@@ -68,7 +62,10 @@ def _difference_terms(
     terms = []
     for function in functions:
         # A copy, as a user's function may change its argument in place.
-        moved = sample.encode(function(copy.deepcopy(sample.X)))
+        raw = function(copy.deepcopy(sample.X))
+        if raw is None:
+            raise ValueError(f"A transform must return the changed rows; {function!r} gave None.")
+        moved = sample.encode(raw)
         if len(moved) != len(sample):
             raise ValueError(
                 f"A transform must keep every row: it made {len(moved)} rows of {len(sample)}."
@@ -90,7 +87,8 @@ class Invariance(Constraint):
     Parameters
     ----------
     transform : callable or list of callables
-        A map from raw rows to raw rows, such as :class:`Swap`. With a list, all are required.
+        A map from raw rows to raw rows, such as :class:`Swap`. With a list, all are required,
+        and the objective averages their violations.
     tolerance : float, callable or dict
         The largest acceptable distance, in any form that the estimator's `tolerance` takes,
         except "auto".
@@ -111,9 +109,13 @@ class Invariance(Constraint):
         self.tolerance = tolerance
         self.gamma = gamma
 
+    @property
+    def _bounds_a_distance(self) -> bool:
+        return True
+
     def _terms(self, sample: Sample) -> list[Term]:
         gamma, task = self._checked_gamma(), sample.task
-        tolerance = positive_where_hard(evaluate_tolerance(self.tolerance, sample), gamma)
+        tolerance = evaluate_tolerance(self.tolerance, sample)
         zero = torch.zeros(1, task.n_outputs, dtype=torch.float64)
         return _difference_terms(sample, self.transform, task.distance(), zero, tolerance, gamma)
 
@@ -127,7 +129,8 @@ class Monotonic(Constraint):
     Parameters
     ----------
     transform : callable or list of callables
-        A map from raw rows to raw rows, such as :class:`Shift`. With a list, all are required.
+        A map from raw rows to raw rows, such as :class:`Shift`. With a list, all are required,
+        and the objective averages their violations.
     gamma : float, default=np.inf
         The cap on each row's multiplier. The default makes the constraint hard.
     label : class label, default=None
@@ -202,6 +205,10 @@ class RequiredCases(Constraint):
         clone.tolerance = copy.deepcopy(self.tolerance)
         return clone
 
+    @property
+    def _bounds_a_distance(self) -> bool:
+        return self.margin is None
+
     def _own_sample(self, train: Sample) -> Sample:
         return train.other(self.X, self.y)
 
@@ -212,7 +219,7 @@ class RequiredCases(Constraint):
         if self.tolerance is None:
             lead = check_number("margin", self.margin)
             return [sample.term(task.margin(), tolerance=-lead, gamma=gamma)]
-        tolerance = positive_where_hard(evaluate_tolerance(self.tolerance, sample), gamma)
+        tolerance = evaluate_tolerance(self.tolerance, sample)
         return [sample.term(task.loss, tolerance=tolerance, gamma=gamma)]
 
 

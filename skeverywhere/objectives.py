@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.losses.residual import AbsoluteError
 from skeverywhere._core.problem import Term
+from skeverywhere._core.rows import CPU, numeric_rows
 from skeverywhere._core.sample import Sample
 
 __all__ = ["StayClose", "TotalVariation"]
@@ -93,7 +94,8 @@ class TotalVariation(Objective):
             )
         if train.task.n_outputs > 1 or train.group.size > 1:
             raise ValueError("TotalVariation needs one output, and all rows in one process.")
-        order = np.argsort(np.asarray(train.X, dtype=np.float64)[:, 0], kind="stable")
+        column = numeric_rows(train.X).take(slice(None), CPU)[:, 0]
+        order = np.argsort(column.numpy(), kind="stable")
         inputs = ((1.0, train.rows.subset(order[1:])), (-1.0, train.rows.subset(order[:-1])))
         zeros = torch.zeros(len(order) - 1, 1, dtype=torch.float64)
         weight = torch.full_like(zeros[:, 0], 1 / train.total_weight)

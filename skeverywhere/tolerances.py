@@ -40,6 +40,8 @@ class Relative(BaseEstimator):
     def __call__(self, X: Any, y: Any) -> np.ndarray:
         """Return the tolerance of each row."""
         fraction = check_number("The fraction of Relative", self.fraction)
+        if y is None:
+            raise ValueError("A Relative tolerance depends on the targets: pass y.")
         y = np.asarray(y, dtype=np.float64)
         size = np.abs(y) if y.ndim == 1 else np.linalg.norm(y, axis=1)
         return np.maximum(fraction * size, check_number("The minimum of Relative", self.minimum))
@@ -67,7 +69,7 @@ def evaluate_tolerance(
     if len(bad := np.flatnonzero(~(values >= lowest))):
         raise ValueError(
             f"The tolerance function returned {values.flat[bad[0]]} for row {bad[0]}. A tolerance "
-            "must be >= 0 and not NaN; np.inf leaves a row free."
+            f"must be {'a number' if signed else '>= 0'} and not NaN; np.inf leaves a row free."
         )
     return values.reshape(-1)
 

@@ -1,12 +1,17 @@
 """Picklable maps from raw rows to raw rows, for `Invariance` and `Monotonic`."""
 
+import math
 from collections.abc import Callable, Mapping
-from numbers import Integral
+from contextlib import suppress
+from datetime import timedelta
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator
+
+from skeverywhere._core.checks import is_missing
 
 __all__ = ["Shift", "Swap"]
 
@@ -20,7 +25,7 @@ class Shift(BaseEstimator):
     ----------
     column : str or int
         The column's name in a DataFrame, or its position.
-    by : float
+    by : float or timedelta
         The amount to add, in the column's raw units.
 
     Examples
@@ -31,23 +36,28 @@ class Shift(BaseEstimator):
            [3. , 4.5]])
     """
 
-    def __init__(self, column: str | int, by: float) -> None:
+    def __init__(self, column: str | int, by: float | timedelta) -> None:
         self.column = column
         self.by = by
 
     def __call__(self, X: Any) -> Any:
         """Return a copy of `X` with the column shifted."""
+        return _change_column(X, self.column, self._shifted)
 
-        def shift(values: np.ndarray) -> np.ndarray:
-            try:
+    def _shifted(self, values: np.ndarray) -> np.ndarray:
+        if isinstance(self.by, timedelta | np.timedelta64):
+            if values.dtype.kind in "mM":
+                return values + np.timedelta64(self.by)
+        elif isinstance(self.by, Real) and math.isfinite(self.by):
+            if values.dtype == object:
+                values = _array([np.nan if is_missing(value) else value for value in values])
+            # NumPy would turn dates, and strings of digits, into floats without complaint.
+            if values.dtype.kind in "biuf":
                 return values.astype(np.float64) + self.by
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"Cannot add {self.by!r} to column {self.column!r}: both must be numeric. "
-                    "For categories, use Swap."
-                ) from error
-
-        return _change_column(X, self.column, shift)
+        raise ValueError(
+            f"Cannot add {self.by!r} to column {self.column!r}. Shift adds a finite number to "
+            "numbers, or a timedelta to dates. For categories, use Swap."
+        )
 
 
 class Swap(BaseEstimator):
@@ -72,7 +82,8 @@ class Swap(BaseEstimator):
 
     def __call__(self, X: Any) -> Any:
         """Return a copy of `X` with the values replaced."""
-        if not all(isinstance(pairs, Mapping) for pairs in self.mapping.values()):
+        parts = self.mapping.values() if isinstance(self.mapping, Mapping) else [None]
+        if not all(isinstance(pairs, Mapping) for pairs in parts):
             raise ValueError(f"Swap takes {{column: {{old: new}}}}; got {self.mapping!r}.")
         for column, pairs in self.mapping.items():
             X = _change_column(X, column, _replacing(pairs))
@@ -81,16 +92,30 @@ class Swap(BaseEstimator):
 
 def _replacing(pairs: Mapping[Any, Any]) -> Change:
     def replace(values: np.ndarray) -> np.ndarray:
-        replaced = [pairs.get(value, value) for value in values.tolist()]
-        return np.array(replaced, dtype=object if values.dtype == object else None)
+        if values.dtype.kind != "f":
+            known = pairs
+        else:  # 0.1 must find a float32 column's 0.1.
+            known = {
+                values.dtype.type(k).item(): v for k, v in pairs.items() if isinstance(k, Real)
+            }
+        replaced = [known.get(value, value) for value in values.tolist()]
+        return np.array(replaced, dtype=object) if values.dtype == object else _array(replaced)
 
     return replace
+
+
+def _array(values: Any) -> np.ndarray:
+    """Make an array in which numbers beside strings stay numbers."""
+    array = np.asarray(values)
+    return np.array(values, dtype=object) if array.dtype.kind == "U" else array
 
 
 def _change_column(X: Any, column: str | int, change: Change) -> Any:
     if hasattr(X, "columns"):
         return _change_frame(X, column, change)
-    X = X if sparse.issparse(X) else np.asarray(X)
+    X = X if sparse.issparse(X) or isinstance(X, np.ndarray) else _array(X)
+    if X.ndim != 2:
+        raise ValueError(f"Shift and Swap need a table; the rows have shape {X.shape}.")
     if not isinstance(column, Integral):
         raise ValueError(
             f"Column {column!r} is a name, but the rows are an array. Give its position. If a "
@@ -112,18 +137,28 @@ def _change_frame(X: Any, column: str | int, change: Change) -> Any:
     if column not in names and not isinstance(column, Integral):
         raise ValueError(f"There is no column {column!r}. The columns are {names}.")
     name = column if column in names else names[_position(int(column), len(names))]
-    values = change(X[name].to_numpy())
-    if hasattr(X, "with_columns"):  # polars
+    old = X[name]
+    values = change(old.to_numpy())
+    if hasattr(type(X), "with_columns"):  # polars
         values = values.tolist() if values.dtype == object else values
-        return X.with_columns(type(X[name])(name, values))
+        return X.with_columns(type(old)(name, values, nan_to_null=old.has_nulls()))
     result = X.copy()
-    result[name] = values
-    if str(X[name].dtype) == "category":  # Trees read the categories from the type.
-        known = X[name].cat.categories
-        added = result[name].dropna().drop_duplicates()
-        categories = [*known, *added[~added.isin(known)]]
-        result[name] = result[name].astype(type(X[name].dtype)(categories, X[name].cat.ordered))
+    result[name] = _like_pandas_column(old, values)
     return result
+
+
+def _like_pandas_column(old: Any, values: np.ndarray) -> Any:
+    """Keep a column's type where it holds the values: it carries categories and missing values."""
+    new = type(old)(values, index=old.index, dtype=values.dtype)
+    if str(old.dtype) == "category":
+        added = new.dropna().drop_duplicates()
+        categories = [*old.cat.categories, *added[~added.isin(old.cat.categories)]]
+        return new.astype(type(old.dtype)(categories, old.cat.ordered))
+    with suppress(TypeError, ValueError, OverflowError):
+        kept = new.astype(old.dtype)
+        if kept.dropna().tolist() == new.dropna().tolist():
+            return kept
+    return new
 
 
 def _position(column: int, n_columns: int) -> int:

@@ -1,9 +1,11 @@
-"""Checks of single parameters. scikit-learn's `check_scalar` lets NaN and True through."""
+"""Checks of single values. scikit-learn's `check_scalar` lets NaN and True through."""
 
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 
 def check_number(name: str, value: Any, *, positive: bool = False, infinite: bool = False) -> float:
@@ -26,3 +28,14 @@ def check_choice(name: str, value: Any, options: Collection[Any]) -> None:
     """Check a parameter that must be one of a few strings, or a flag."""
     if getattr(value, "ndim", 0) or value not in list(options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
+
+
+def is_function(value: Any) -> bool:
+    """Tell a function from a class, which is a mistake for one of its instances."""
+    return callable(value) and not isinstance(value, type)
+
+
+def is_missing(value: Any) -> bool:
+    """Recognise None, and NaN, NaT and pandas' NA, which do not equal themselves."""
+    equal = value == value
+    return value is None or not (isinstance(equal, bool | np.bool_) and equal)

@@ -8,13 +8,18 @@ from typing import Any, Self
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.utils import _safe_indexing, check_array
+from sklearn.utils import _safe_indexing, assert_all_finite, check_array, column_or_1d
 
 from skeverywhere._core.sklearn_private import num_samples
 
 Index = slice | np.ndarray
 CPU = torch.device("cpu")
 BLOCK_SIZE = 2**18  # Entries in a block of rows: 2 MiB, which stays in the cache.
+# What torch can view. Anything else is converted to the first.
+NUMERIC_TYPES = [
+    np.dtype(code)
+    for code in ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "bool")
+]
 
 
 def blocks(n_rows: int, width: int) -> Iterator[slice]:
@@ -39,6 +44,27 @@ def unwrap_tensor(values: Any) -> Any:
     if not torch.is_tensor(values):
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def is_numeric_array(values: Any, ndim: int) -> bool:
+    """Say whether input needs no conversion. `check_array` is slow to agree, for a small fit."""
+    if type(values) not in (np.ndarray, np.memmap):
+        return False
+    return values.ndim == ndim and values.size > 0 and values.dtype in NUMERIC_TYPES
+
+
+def numeric_targets(y: Any) -> np.ndarray:
+    """Return regression targets as a finite float64 array, with one or two dimensions."""
+    if not is_numeric_array(y, 1):
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    y = np.asarray(y, dtype=np.float64)
+    assert_all_finite(y, input_name="y")
+    return y
+
+
+def class_labels(y: Any, *, warn: bool = False) -> np.ndarray:
+    """Return labels as a flat array."""
+    return np.asarray(y) if is_numeric_array(y, 1) else column_or_1d(y, warn=warn)
 
 
 class Rows(ABC):
@@ -83,10 +109,14 @@ class DenseRows(Rows):
         return as_tensor(self.data[index]).to(dtype).to(device)
 
     def same_as(self, other: Self) -> np.ndarray:
+        if sparse.issparse(other.data):
+            return other.same_as(self)
         return (self.data == other.data).reshape(len(self), -1).all(axis=1)
 
     def identities(self) -> np.ndarray:
-        return np.unique(self.data, axis=0, return_inverse=True)[1].reshape(-1)
+        # Rows are compared as bytes, which is quick at any width. Adding 0 turns −0.0 into 0.0.
+        flat = np.add(self.data, False, order="C").reshape(len(self), -1)
+        return np.unique(flat.view(f"V{flat[0].nbytes}")[:, 0], return_inverse=True)[1]
 
 
 class SparseRows(Rows):
@@ -100,7 +130,7 @@ class SparseRows(Rows):
         return as_tensor(self.data[index].toarray()).to(dtype).to(device)
 
     def same_as(self, other: Self) -> np.ndarray:
-        return np.diff(sparse.csr_array(self.data != other.data).indptr) == 0
+        return np.diff((self.data != sparse.csr_array(other.data)).indptr) == 0
 
     def identities(self) -> np.ndarray:
         matrix = self.data.sorted_indices()
@@ -113,6 +143,14 @@ class SparseRows(Rows):
 
 def numeric_rows(X: Any, *, allow_nd: bool = False) -> DenseRows | SparseRows:
     """Check that `X` is a finite numeric matrix and wrap it, without a copy where possible."""
-    types = [np.float64, np.float32, np.float16, np.int64, np.int32, np.uint8, np.bool_]
-    X = check_array(X, accept_sparse="csr", dtype=types, allow_nd=allow_nd, input_name="X")
-    return SparseRows(sparse.csr_array(X, dtype=np.float64)) if sparse.issparse(X) else DenseRows(X)
+    if is_numeric_array(X, 2):
+        assert_all_finite(X, input_name="X")
+        return DenseRows(np.asarray(X))
+    X = check_array(X, accept_sparse="csr", dtype=NUMERIC_TYPES, allow_nd=allow_nd, input_name="X")
+    if not sparse.issparse(X):
+        return DenseRows(X)
+    matrix = sparse.csr_array(X, dtype=np.float64)
+    if not matrix.has_canonical_format:  # SciPy would later sort the user's own arrays in place.
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return SparseRows(matrix)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.utils import _safe_indexing, check_consistent_length
+from sklearn.utils import _safe_indexing
 from torch import Tensor
 
 from skeverywhere._core.group import Group
@@ -14,6 +14,15 @@ from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.problem import Term
 from skeverywhere._core.rows import Rows, as_tensor, unwrap_tensor
 from skeverywhere._core.tasks import Task
+
+
+def check_lengths(n_rows: int, y: np.ndarray) -> None:
+    if n_rows != len(y):
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: {n_rows:,} rows and {len(y):,} targets."
+        )
+    if not n_rows:
+        raise ValueError("X has 0 samples, and at least one is needed.")
 
 
 def normalized_weights(
@@ -53,9 +62,11 @@ class Sample:
         """Return a sample of other raw rows, equally weighted."""
         X = unwrap_tensor(X)
         rows = self.encode(X)
+        if isinstance(X, list | tuple) and isinstance(self.X, np.ndarray):
+            X = np.asarray(X)  # A user's function of the rows meets one kind of container.
         if y is not None:
             y = self.task.check(unwrap_tensor(y))
-            check_consistent_length(rows.data, y)
+            check_lengths(len(rows), y)
         weight, total = normalized_weights(None, len(rows), self.group)
         return replace(self, X=X, y=y, rows=rows, weight=weight, total_weight=total)
 

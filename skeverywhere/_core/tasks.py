@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import check_array
 from torch import Tensor
 
 from skeverywhere._core.losses import logits, residual
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
-from skeverywhere._core.rows import as_tensor
+from skeverywhere._core.rows import as_tensor, class_labels, numeric_targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,7 @@ class Regression(Task):
     """Outputs are predictions, in the target's units."""
 
     def check(self, y: Any) -> np.ndarray:
-        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        y = numeric_targets(y)
         if y.size != len(y) * self.n_outputs:
             raise ValueError(f"y has shape {y.shape}, but the model has {self.n_outputs} outputs.")
         return y.reshape(-1) if self.n_outputs == 1 else y
@@ -109,7 +109,7 @@ class Classification(Task):
         return self.classes.tolist()
 
     def check(self, y: Any) -> np.ndarray:
-        return column_or_1d(y)
+        return class_labels(y)
 
     def encode(self, y: np.ndarray) -> np.ndarray:
         index, known = np.zeros(len(y), dtype=np.int64), np.zeros(len(y), dtype=bool)

@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn.utils import Tags, check_consistent_length, get_tags
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from skeverywhere._core.certificate import Certificate, violations
+from skeverywhere._core.checks import check_choice
 from skeverywhere._core.group import Group, ProcessGroup
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.problem import Function, Solution, output_cache
 from skeverywhere._core.rows import unwrap_tensor
-from skeverywhere._core.sample import Sample, normalized_weights
+from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
 from skeverywhere._core.tasks import Task
 from skeverywhere._estimators import storage
 from skeverywhere._estimators.callbacks import (
@@ -98,13 +99,14 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         InfeasibleToleranceError
             If the hard constraints are proved to conflict.
         """
-        group = ProcessGroup() if self.distributed is True else Group()
+        check_choice("distributed", self.distributed, [False, True])
+        group = ProcessGroup() if self.distributed else Group()
         with callback_task(self, X, y, sample_weight) as notify:
             with group.together():
                 training = Training(self, X, y, sample_weight, group)
                 start = self._earlier_solution(training)
                 fitted, _ = self._fit_point(training, self.tolerance, self.gamma, start, notify)
-            self.__dict__ = vars(fitted)
+            self.__dict__ = fitted.__dict__
         return self
 
     def _fit_path(
@@ -145,8 +147,12 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
                 "_requirements": Requirements(training.bounded_loss, rule, training.constraints),
             }
 
+        # One rank's callback stops all ranks.
+        watched = any(training.group.gather(notify is not None))
+
         def observer(function: Callable[[], Function] | None) -> bool:
-            return notify is not None and notify(function and partial(predictor, function))
+            stop = notify is not None and notify(function and partial(predictor, function))
+            return bool(training.group.largest(stop)) if watched else False
 
         solution, history = training.solve(
             problem,
@@ -155,7 +161,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
             tolerance=bounds,
             auto=is_auto(tolerance),
         )
-        vars(fitted).update(
+        fitted.__dict__.update(
             predictor(lambda: solution.function),
             **fitted_attributes(training, problem, solution, bounds),
             history_=history,
@@ -179,14 +185,14 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
     def _shallow_copy(self) -> Self:
         """Return a copy that shares every attribute, and the callbacks of a running fit."""
         twin = type(self).__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         return twin
 
     def _check_rows(self, X: Any, model: Model, preprocessor: Any, *, reset: bool) -> Any:
         X = raw_rows(X, model, preprocessor is not None)
         if reset:
-            vars(self).pop("n_features_in_", None)
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("n_features_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         if model._is_tabular:
             validate_data(self, X, reset=reset, skip_check_array=True)
         return X
@@ -204,7 +210,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         rows, encode, group = self._encoder(X), self._encoder.like(X).alike, Group()
         if y is not None:
             y = self._task.check(unwrap_tensor(y))
-            check_consistent_length(X, y)
+            check_lengths(len(rows), y)
         weight, total = normalized_weights(None, len(rows), group)
         sample = Sample(X, y, rows, weight, total, self._task, encode, group)
         outputs, parts = output_cache(self.model_), []
@@ -218,7 +224,8 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
                 )
             )
         table = np.array(parts)
-        worst = (table[:, 0] - table[:, 1]).argmax(axis=0)
+        with np.errstate(invalid="ignore"):  # An infinite error on a free row.
+            worst = (table[:, 0] - table[:, 1]).argmax(axis=0)
         return Measures(*table[worst, :, np.arange(len(rows))].T.copy())
 
     def violation(self, X: Any, y: Any = None, constraint: str | None = None) -> np.ndarray:

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils import assert_all_finite
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from skeverywhere._core.checks import is_function, is_missing
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss, log_probabilities
+from skeverywhere._core.rows import class_labels
 from skeverywhere._core.tasks import Classification, Task
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
@@ -186,11 +188,16 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         return self._linear_function().intercept
 
     def _check_targets(self, y: Any) -> np.ndarray:
-        y = column_or_1d(required_targets(y, self), warn=True)
-        if y.dtype == object and any(label is None for label in y):
-            raise ValueError("y has missing labels. Drop those rows.")
+        y = class_labels(required_targets(y, self), warn=True)
+        labels = set(y) if y.dtype == object else ()
+        if any(map(is_missing, labels)):
+            raise ValueError("y has missing labels, such as None or NaN. Drop those rows.")
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise ValueError("y mixes strings and numbers. Convert the labels to one type.")
         assert_all_finite(y, input_name="y")
-        check_classification_targets(y)
+        # A few small integers are certainly classes, and the check would sort them twice.
+        if not (y.dtype.kind in "biu" and len(y) and int(y.max()) - int(y.min()) < 10):
+            check_classification_targets(y)
         return y
 
     def _fit_task(self, y: np.ndarray, weight: torch.Tensor, group: Group) -> Task:
@@ -215,7 +222,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         return Classification(self._row_loss(len(classes)), baseline, 1.0, classes)
 
     def _row_loss(self, n_classes: int) -> RowLoss:
-        if callable(self.loss):
+        if is_function(self.loss):
             return CallableLoss(self.loss)
         if isinstance(self.loss, str) and self.loss == "log_loss":
             return BinaryLogLoss() if n_classes == 2 else MultinomialLogLoss()

@@ -1,5 +1,6 @@
 """From an estimator's objective and constraints to terms."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.problem import ERROR_BOUND, OBJECTIVE, Key, Term
 from skeverywhere._core.sample import Sample
-from skeverywhere.constraints import Constraint, positive_where_hard
+from skeverywhere.constraints import Constraint
 from skeverywhere.objectives import Objective
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
@@ -50,14 +52,33 @@ def compile_constraints(constraints: Mapping[str, Constraint], train: Sample) ->
         with _blaming(name):
             parts = constraint._terms(constraint._own_sample(train))
         terms.update({(name, part): term for part, term in enumerate(parts)})
-        binds = any(term.threshold.isfinite().any() for term in parts)
-        if not any(train.group.gather(binds)):
+    return terms
+
+
+def check_constraints(
+    constraints: Mapping[str, Constraint], terms: Mapping[Key, Term], group: Group
+) -> None:
+    """Refuse a constraint that cannot be met exactly, and warn of one that asks nothing."""
+    for name, constraint in constraints.items():
+        parts = [term for key, term in terms.items() if key[0] == name]
+        tolerances = np.concatenate([np.asarray(term.tolerance) for term in parts])
+        if constraint._bounds_a_distance:
+            with _blaming(name):
+                _refuse_hard_zero(tolerances, parts[0].gamma)
+        if not any(group.gather(np.isfinite(tolerances).any())):
             warnings.warn(
                 f"Constraint {name!r} asks nothing of any training row. If it has a transform, "
                 "check that its columns and values occur in the rows and reach the model.",
-                stacklevel=2,
+                stacklevel=4,
             )
-    return terms
+
+
+def _refuse_hard_zero(tolerance: float | np.ndarray, gamma: float) -> None:
+    if math.isinf(gamma) and np.any(tolerance == 0):
+        raise ValueError(
+            "A tolerance of 0 cannot be met exactly in floating point, as gamma=np.inf demands. "
+            "Give every row a small positive tolerance, or use a finite gamma."
+        )
 
 
 def compile_objective(objective: Any, train: Sample) -> Term:
@@ -70,9 +91,8 @@ def with_error_bound(
     objective: Term, errors: Term, train: Sample, tolerance: float | np.ndarray, gamma: float
 ) -> dict[Key, Term]:
     """Return the terms of the objective and the error bound: one, if they share their loss."""
-    bounds = None
-    if np.isfinite(tolerance).any() or np.ndim(tolerance):
-        bounds = train.per_row(positive_where_hard(tolerance, gamma))
+    _refuse_hard_zero(tolerance, gamma)
+    bounds = train.per_row(tolerance) if np.ndim(tolerance) or np.isfinite(tolerance) else None
     bound = replace(errors, cost=0.0, tolerance=bounds, gamma=gamma)
     if errors is objective:
         return {BOUND: replace(bound, cost=objective.cost)}

@@ -9,6 +9,7 @@ from skeverywhere._estimators.compilation import BOUND
 from skeverywhere.exceptions import InfeasibleToleranceError
 
 MARGIN = 1e-12  # A conflict smaller than this may be rounding.
+ELSEWHERE = "on other ranks"
 
 
 def conflict_of_twins(problem: Problem) -> Conflict | None:
@@ -32,7 +33,7 @@ def conflict_of_twins(problem: Problem) -> Conflict | None:
     return Conflict(
         {BOUND: np.sort(np.concatenate([rows for _, rows in conflicts]))},
         max(factor for factor, _ in conflicts),
-        " Rows with identical inputs have targets too far apart for any model; average or drop them.",
+        " Rows with identical inputs have targets too far apart; average or drop them.",
     )
 
 
@@ -65,10 +66,11 @@ def infeasibility_error(
     rows = positions.get(ERROR_BOUND, np.empty(0, dtype=np.intp))
     others = {name: index for name, index in positions.items() if name != ERROR_BOUND}
     named = " and ".join(f"{name!r} (rows {listed(index)})" for name, index in others.items())
-    if ERROR_BOUND not in positions:
+    # In a distributed fit, all the conflicting rows may be on other ranks.
+    if ERROR_BOUND not in positions and np.isinf(conflict.factor):
         message = (
-            f"No model of this kind meets the hard constraints {named}. Loosen one, give it a "
-            "finite gamma, or use a more flexible model."
+            f"No model of this kind meets the hard constraints {named or ELSEWHERE}. Loosen one, "
+            "give it a finite gamma, or use a more flexible model."
         )
         return InfeasibleToleranceError(message, rows, np.inf, others)
 
@@ -79,9 +81,10 @@ def infeasibility_error(
         smallest = conflict.factor * float(tolerance)
         subject = f"tolerance={tolerance:.10g}"
         need = f"The smallest feasible tolerance is at least {smallest:.10g}."
+    company = f", together with the constraints {named}" if others else ""
     message = (
         f"No model of this kind meets {subject} on every row. {need} The conflicting rows are "
-        f"{listed(rows)}{f', together with the constraints {named}' if others else ''}."
+        f"{listed(rows) or ELSEWHERE}{company}."
         f"{conflict.reason} Raise the tolerance, or use a finite gamma to let some rows miss it."
     )
     if auto:

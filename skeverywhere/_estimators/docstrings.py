@@ -41,6 +41,8 @@ device : str or torch.device, default="auto"
 distributed : bool, default=False
     Whether each rank of the `torch.distributed` process group passes `fit` a shard of the rows.
     All ranks get the same model and certificate, and the multipliers of their own rows.
+    A `preprocessor` is fitted on the first rank's shard alone. The rows of `RequiredCases` and
+    `StayClose` count as shards too: give each rank its part, or every rank all of them.
 random_state : int or RandomState, default=None
     The seed of networks, landmarks, and wrapped estimators that have none.
 verbose : int, default=0

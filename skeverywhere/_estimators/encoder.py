@@ -1,17 +1,18 @@
 """The one way from raw rows to a model's inputs."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn import get_config
+from sklearn import config_context
 from sklearn.base import clone
-from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
 
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import Rows
+from skeverywhere._core.sklearn_private import own_requests
 from skeverywhere._estimators.validation import raw_rows
 from skeverywhere.models.base import Model
 
@@ -36,18 +37,17 @@ class Encoder:
     ) -> Self:
         if preprocessor is not None:
             if group.rank == 0:
-                weights = _weight_arguments(preprocessor, sample_weight)
-                preprocessor = clone(preprocessor).fit(X, y, **weights)
+                preprocessor = _fit_clone(preprocessor, _expendable(X), y, sample_weight)
             # Every rank must use the same features.
             preprocessor = group.gather(preprocessor if group.rank == 0 else None)[0]
-        encoder = cls(model, preprocessor, _layout(X, model))
+        encoder = cls(copy.copy(model), preprocessor, _layout(X, model))
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
         return encoder
 
     def __call__(self, X: Any) -> Rows:
         if self.preprocessor is not None:
-            X = self.preprocessor.transform(X)
+            X = self.preprocessor.transform(_expendable(X))
         return self.model._rows(X)
 
     def alike(self, X: Any) -> Rows:
@@ -70,24 +70,40 @@ def _layout(X: Any, model: Model) -> str:
     if not model._is_tabular:
         return "records"
     if hasattr(X, "columns"):
-        return f"a DataFrame with the columns {list(X.columns)}"
+        # An Arrow table's `columns` are its data.
+        names = X.column_names if hasattr(type(X), "column_names") else X.columns
+        return f"a DataFrame with the columns {list(names)}"
     shape = X.shape if hasattr(X, "shape") else (len(X), *np.shape(X[0] if len(X) else 0))
     return f"an array with rows of shape {shape[1:]}"
 
 
-def _weight_arguments(transformer: Any, sample_weight: np.ndarray | None) -> dict[str, Any]:
-    """Return the arguments that take the weights to every step of a transformer that has them."""
+def _expendable(X: Any) -> Any:
+    """Copy raw rows for a preprocessor, which may work in place: constraints read them later."""
+    return X.copy() if hasattr(X, "copy") else X
+
+
+def _fit_clone(transformer: Any, X: Any, y: np.ndarray, sample_weight: np.ndarray | None) -> Any:
+    """Fit a clone, with the weights going to every step inside it that takes them."""
+    fresh = clone(transformer)
     if sample_weight is None:
-        return {}
-    if has_fit_parameter(transformer, "sample_weight"):
-        return {"sample_weight": sample_weight}
-    if get_config()["enable_metadata_routing"]:
-        wanted = get_routing_for_object(transformer).consumes("fit", ["sample_weight"])
-        return dict.fromkeys(wanted, sample_weight)
-    steps = transformer.steps if isinstance(transformer, Pipeline) else []
-    return {
-        f"{name}__{key}": value
-        for name, step in steps
-        if hasattr(step, "fit")
-        for key, value in _weight_arguments(step, sample_weight).items()
-    }
+        return fresh.fit(X, y)
+    if has_fit_parameter(fresh, "sample_weight"):
+        return fresh.fit(X, y, sample_weight=sample_weight)
+    # Routing is the only way into a ColumnTransformer. Frozen steps are shared, and stay untouched.
+    shared = set(map(id, transformer.get_params().values()))
+    with config_context(enable_metadata_routing=True):
+        steps = [step for step in fresh.get_params().values() if id(step) not in shared]
+        n_takers = sum(map(_request_weights, steps))
+        if n_takers and get_routing_for_object(fresh).consumes("fit", ["sample_weight"]):
+            return fresh.fit(X, y, sample_weight=sample_weight)
+    return fresh.fit(X, y)
+
+
+def _request_weights(step: Any) -> bool:
+    """Make a step ask for weights, unless the user chose for it. Say whether it takes any."""
+    if not (hasattr(step, "set_fit_request") and has_fit_parameter(step, "sample_weight")):
+        return False
+    for method in ("fit", "score"):
+        if getattr(own_requests(step), method).requests.get("sample_weight", False) is None:
+            getattr(step, f"set_{method}_request")(sample_weight=True)
+    return True

@@ -8,6 +8,7 @@ import numpy as np
 from skeverywhere._core.problem import Function
 
 Observer = Callable[[Callable[[], Function] | None], bool]
+SHOWN = ("objective", "gap", "n_violated")
 
 
 class Monitor:
@@ -28,10 +29,8 @@ class Monitor:
     ) -> bool:
         self._records.append(record)
         if self._bar is not None:
-            shown = {
-                key: record[key] for key in ("objective", "gap", "n_violated") if key in record
-            }
-            self._bar.set_postfix({"iteration": len(self._records), **shown}, refresh=False)
+            shown = {key: record[key] for key in SHOWN if key in record}
+            self._bar.set_postfix(iteration=len(self._records), **shown, refresh=False)
             self._bar.update(max(int(100 * min(done, 1.0)) - self._bar.n, 0))
         return self._observer is not None and self._observer(function)
 

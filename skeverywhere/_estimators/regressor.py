@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
-from sklearn.utils import Tags, check_array
+from sklearn.utils import Tags
 
-from skeverywhere._core.checks import check_choice, check_number
+from skeverywhere._core.checks import check_choice, check_number, is_function
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.residual import SIGNS, AbsoluteError, HuberError, SquaredError
-from skeverywhere._core.rows import DenseRows
+from skeverywhere._core.rows import DenseRows, numeric_targets
 from skeverywhere._core.tasks import Regression, Task
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
@@ -23,6 +23,7 @@ from skeverywhere.losses import Huber
 from skeverywhere.models.moments import column_moments
 
 LOSSES: dict[str, RowLoss] = {"squared_error": SquaredError(), "absolute_error": AbsoluteError()}
+LARGEST_TARGET = 1e50
 
 
 @with_shared_docs
@@ -145,8 +146,7 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         return intercept[0] if len(intercept) == 1 else intercept
 
     def _check_targets(self, y: Any) -> np.ndarray:
-        y = required_targets(y, self)
-        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
+        return numeric_targets(required_targets(y, self))
 
     def _fit_task(self, y: np.ndarray, weight: torch.Tensor, group: Group) -> Task:
         loss = self._row_loss()
@@ -156,17 +156,23 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
                 f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
                 "callable, and side='both'. Otherwise use MultiOutputRegressor."
             )
+        size = group.largest(float(max(y.max(), -y.min())))
+        if size and not 1 / LARGEST_TARGET <= size <= LARGEST_TARGET:
+            raise ValueError(
+                f"y is of size {size:.1e}, and its errors cannot be squared safely in float64. "
+                "Change its units."
+            )
         return Regression(
             loss, mean, math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
         )
 
     def _takes_several_targets(self) -> bool:
-        return self.loss == "squared_error" or callable(self.loss)
+        return self.loss == "squared_error" if isinstance(self.loss, str) else callable(self.loss)
 
     def _row_loss(self) -> RowLoss:
         if isinstance(self.loss, Huber):
             return HuberError(check_number("The delta of Huber", self.loss.delta, positive=True))
-        if callable(self.loss):
+        if is_function(self.loss):
             return CallableLoss(self.loss)
         if isinstance(self.loss, str) and self.loss in LOSSES:
             return LOSSES[self.loss]
@@ -181,5 +187,5 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = self._takes_several_targets() is True
+        tags.target_tags.multi_output = self._takes_several_targets()
         return tags

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate, Outputs, certify, violations
+from skeverywhere._core.group import Group
 from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Solution, output_cache
 from skeverywhere._estimators import compilation
 from skeverywhere._estimators.compilation import BOUND
@@ -26,11 +27,12 @@ def fitted_attributes(
     certificate = certify(problem, solution, outputs, violation, training.estimator.tol)
     if certificate.status == "not_converged":
         message = _shortfall(certificate, training, problem, solution, violation)
-        warnings.warn(message, ConvergenceWarning, stacklevel=5)
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
     if training.kept is not None:
         # Rows of weight zero have no say in the certificate, but their violations are reported.
-        full = training.full
+        # Other ranks may have no such rows, so this must not communicate.
+        full = replace(training.full, group=Group())
         terms = compilation.compile_constraints(training.constraints, full)
         terms[BOUND] = full.term(training.bounded_loss, tolerance=tolerance)
         violation = _violations(replace(problem, terms=terms), outputs)

@@ -3,19 +3,29 @@
 import copy
 import hashlib
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import sparse
-from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.base import clone
+from sklearn.utils import check_random_state
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.problem import Conflict, Infeasible, Key, Problem, Solution, output_cache
-from skeverywhere._core.sample import Sample, normalized_weights
+from skeverywhere._core.problem import (
+    Conflict,
+    Function,
+    Infeasible,
+    Key,
+    Problem,
+    Solution,
+    output_cache,
+)
+from skeverywhere._core.rows import CPU
+from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
+from skeverywhere._core.sklearn_private import num_samples
 from skeverywhere._estimators import compilation, conflicts
-from skeverywhere._estimators.compilation import BOUND
 from skeverywhere._estimators.encoder import Encoder
 from skeverywhere._estimators.monitor import Monitor, Observer
 from skeverywhere._estimators.validation import (
@@ -25,6 +35,7 @@ from skeverywhere._estimators.validation import (
     resolve_model,
 )
 from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.models.linear import LinearFunction
 from skeverywhere.solvers.base import Settings
 from skeverywhere.solvers.devices import select_device
 from skeverywhere.solvers.selection import candidate_solvers, select_solver
@@ -46,16 +57,19 @@ class Training:
 
         X = estimator._check_rows(X, self.model, estimator.preprocessor, reset=True)
         y = estimator._check_targets(y)
-        check_consistent_length(X, y)
+        check_lengths(num_samples(X), y)
         sample_weight = check_weights(sample_weight, y)
         weight, total_weight = normalized_weights(sample_weight, len(y), group)
         self.task = task = estimator._fit_task(y, weight, group)
         self.bounded_loss = estimator._bounded_loss(task)
         y = task.check(y)
         self.encoder = Encoder.fit(self.model, estimator.preprocessor, X, y, sample_weight, group)
-        self.full = Sample(
-            X, y, self.encoder(X), weight, total_weight, task, self.encoder.alike, group
-        )
+        rows = self.encoder(X)
+        if len(rows) != len(y):
+            raise ValueError(
+                f"The preprocessor must keep every row: it made {len(rows):,} rows of {len(y):,}."
+            )
+        self.full = Sample(X, y, rows, weight, total_weight, task, self.encoder.alike, group)
 
         # A row of weight zero is as good as absent.
         self.kept, self.train, self._sample_weight = None, self.full, sample_weight
@@ -63,8 +77,9 @@ class Training:
             self.kept = np.flatnonzero(sample_weight)
             self.train, self._sample_weight = self.full.subset(self.kept), sample_weight[self.kept]
 
-        self.constraints = {k: copy.copy(v) for k, v in (estimator.constraints or {}).items()}
+        self.constraints = {k: clone(v) for k, v in (estimator.constraints or {}).items()}
         self._extra = compilation.compile_constraints(self.constraints, self.train)
+        compilation.check_constraints(self.constraints, self._extra, group)
         self._errors = self._objective = compilation.compile_objective(
             estimator.objective, self.train
         )
@@ -96,7 +111,8 @@ class Training:
     def rule(self, tolerance: Any, gamma: float, start: Solution | None) -> Tolerance:
         """Return the tolerance as something that can be evaluated on any rows."""
         if not is_auto(tolerance):
-            return math.inf if tolerance is None else tolerance
+            # A copy, so that setting parameters later does not change a fitted model.
+            return math.inf if tolerance is None else copy.copy(tolerance)
         if self._auto_tolerance is None:
             self.configure(self.problem(1.0, gamma))  # Refuse before the ordinary fit, not after.
             unbounded = self.problem(math.inf, 0.0)
@@ -154,10 +170,10 @@ class Training:
 
     def fingerprint(self) -> str:
         """Return a digest of the training rows, to tell whether multipliers belong to them."""
-        data, digest = self.train.rows.data, hashlib.blake2b(np.ascontiguousarray(self._y))
+        data, digest = self.train.rows.data, hashlib.blake2b(self._y.tobytes())
         if sparse.issparse(data) or (isinstance(data, np.ndarray) and data.dtype != object):
             probe = data[:: max(len(self._y) // 1000, 1)]
-            digest.update(np.ascontiguousarray(probe.data if sparse.issparse(probe) else probe))
+            digest.update((probe.data if sparse.issparse(probe) else probe).tobytes())
         digest.update(b"" if self.kept is None else self.kept.tobytes())
         return digest.hexdigest()
 
@@ -172,9 +188,15 @@ class Training:
             errors, weights = map(np.concatenate, zip(*shards, strict=True))
         level = self.estimator.tolerance_quantile
         quantile = np.quantile(errors, level, weights=weights, method="inverted_cdf")
-        # A perfect fit leaves only rounding errors, which no model could be held to.
-        size = self.group.largest(term.target.abs().max().item()) or 1.0
-        return max(float(quantile), 1e3 * torch.finfo(torch.float64).eps * size)
+        return max(float(quantile), self._rounding_floor(ordinary.function))
+
+    def _rounding_floor(self, function: Function) -> float:
+        """Return a tolerance above the rounding errors that even a perfect fit leaves."""
+        size = 1e3 * self._errors.target.abs().max().item()
+        if isinstance(function, LinearFunction):  # Large columns may cancel in a small prediction.
+            probe = function.features(self.train.rows.subset(slice(8))).take(slice(None), CPU)
+            size += 100 * float((probe.abs().numpy() @ np.abs(function.coef.T)).max())
+        return sys.float_info.epsilon * (self.group.largest(size) or 1e3)
 
     def _worded(
         self, conflict: Conflict, problem: Problem, tolerance: float | np.ndarray, auto: bool
@@ -183,13 +205,11 @@ class Training:
         for key, index in conflict.rows.items():
             found = self.positions(key, index, problem)
             positions[key[0]] = np.union1d(positions.get(key[0], found), found)
-        return conflicts.infeasibility_error(
-            conflict, positions, tolerance, auto and BOUND in conflict.rows
-        )
+        return conflicts.infeasibility_error(conflict, positions, tolerance, auto)
 
 
 def _draw_seed(random_state: Any) -> int:
     """Return a seed, leaving NumPy's global generator and the user's own as they are."""
     if random_state is None:
         return int(np.random.default_rng().integers(2**31))
-    return int(copy.deepcopy(check_random_state(random_state)).randint(2**31 - 1))
+    return int(check_random_state(copy.deepcopy(random_state)).randint(2**31 - 1))

@@ -10,8 +10,8 @@ import torch
 from scipy import sparse
 from sklearn.utils import check_array
 
-from skeverywhere._core.checks import check_choice, check_count, check_number
-from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._core.checks import check_choice, check_count, check_number, is_function
+from skeverywhere._core.rows import is_numeric_array, unwrap_tensor
 from skeverywhere._core.sklearn_private import check_sample_weight
 from skeverywhere.constraints import Constraint
 from skeverywhere.models.base import Model
@@ -49,7 +49,7 @@ def check_bound(tolerance: Any, gamma: Any) -> None:
     elif not (
         is_auto(tolerance)
         or tolerance is None
-        or callable(tolerance)
+        or is_function(tolerance)
         or isinstance(tolerance, Mapping)
     ):
         raise ValueError(
@@ -73,14 +73,15 @@ def check_parameters(estimator: Any, model: Model) -> None:
         )
     if estimator.max_iter is not None:
         check_count("max_iter", estimator.max_iter)
-    for flag in ("fit_intercept", "warm_start", "distributed"):
+    for flag in ("fit_intercept", "warm_start"):
         check_choice(flag, getattr(estimator, flag), [False, True])
     if not isinstance(estimator.verbose, bool):
         check_count("verbose", estimator.verbose, minimum=0)
     preprocessor, objective = estimator.preprocessor, estimator.objective
-    if preprocessor is not None and not hasattr(preprocessor, "transform"):
+    is_transformer = hasattr(preprocessor, "transform") and not isinstance(preprocessor, type)
+    if preprocessor is not None and not is_transformer:
         raise ValueError(f"preprocessor must be a transformer or None; got {preprocessor!r}.")
-    if not (objective is None or callable(objective) or isinstance(objective, Objective)):
+    if not (objective is None or is_function(objective) or isinstance(objective, Objective)):
         raise ValueError(
             "objective must be None, StayClose(...), TotalVariation() or a function "
             f"(output, y) -> one loss per row; got {objective!r}."
@@ -116,7 +117,9 @@ def raw_rows(X: Any, model: Model, preprocessed: bool) -> Any:
     X = unwrap_tensor(X)
     if sparse.issparse(X):
         return X.tocsr()
-    if not model._is_tabular or hasattr(X, "columns") or hasattr(X, "iloc"):
+    if not model._is_tabular or is_numeric_array(X, 2):
+        return X
+    if hasattr(X, "columns") or hasattr(X, "iloc"):
         return X
     if preprocessed and isinstance(X, list | tuple):
         return X  # It may hold texts or dicts.
@@ -146,4 +149,6 @@ def check_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
     )
     if not weights.any():
         raise ValueError("sample_weight is zero on every row; at least one must be non-zero.")
+    if weights.max() > np.finfo(np.float64).max / len(weights):
+        raise ValueError("sample_weight is too large to add up. Divide it by its largest value.")
     return weights

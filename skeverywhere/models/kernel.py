@@ -1,5 +1,6 @@
 """Kernel models, as linear models on Nyström features."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from skeverywhere._core.checks import check_choice, check_count, check_number
 from skeverywhere._core.problem import Problem
-from skeverywhere._core.rows import DenseRows, Rows, blocks, numeric_rows
+from skeverywhere._core.rows import DenseRows, Rows, as_tensor, blocks, numeric_rows
 from skeverywhere.models.linear import Linear
 from skeverywhere.models.moments import column_moments
 
@@ -67,9 +68,9 @@ class KernelFeatures:
     normalization: np.ndarray  # (n_landmarks, n_features)
 
     def __call__(self, rows: Rows) -> Rows:
-        normalization = torch.tensor(self.normalization)
+        normalization = as_tensor(self.normalization)
         features = np.empty((len(rows), normalization.shape[1]))
-        for block in blocks(len(rows), normalization.shape[1]):
+        for block in blocks(len(rows), len(normalization)):
             features[block] = (self.similarity(rows.data[block]) @ normalization).numpy()
         return DenseRows(features)
 
@@ -98,8 +99,8 @@ class Kernel(Linear):
         "chi2" divide their distance by l, and "poly" and "sigmoid" divide x·x' by l². "auto"
         follows the size of the training rows; for "rbf", 2l² is their total variance.
     n_components : int, default=1000
-        The largest number of landmarks. The model is exact when there are no more distinct rows
-        than this, those of constraints included. Otherwise landmarks are drawn at random.
+        The largest number of landmarks. The model is exact when there are no more rows than this,
+        those of constraints included. Otherwise distinct rows are drawn at random.
     kernel_params : dict, default=None
         Further arguments of the kernel, such as `degree`.
 
@@ -130,9 +131,11 @@ class Kernel(Linear):
         check_count("n_components", self.n_components)
         if not callable(self.kernel):
             check_choice("kernel", self.kernel, [*_SCALED, *_UNSCALED])
+        if not isinstance(self.kernel_params, dict | None):
+            raise ValueError(f"kernel_params must be a dict or None; got {self.kernel_params!r}.")
         if "gamma" in (self.kernel_params or {}) and not callable(self.kernel):
             raise ValueError("Set the width of the kernel with length_scale, not kernel_params.")
-        if self.length_scale != "auto":
+        if not (isinstance(self.length_scale, str) and self.length_scale == "auto"):
             check_number("length_scale", self.length_scale, positive=True)
             if callable(self.kernel) or self.kernel in _UNSCALED:
                 raise ValueError(f"kernel={self.kernel!r} ignores length_scale: leave it 'auto'.")
@@ -147,7 +150,7 @@ class Kernel(Linear):
                 f"Pass Kernel(n_components={allowed}) or fewer."
             )
         similarity = Similarity(
-            self.kernel, self._parameters(problem), self._landmarks(problem, seed)
+            copy.deepcopy(self.kernel), self._parameters(problem), self._landmarks(problem, seed)
         )
         values, vectors = torch.linalg.eigh(similarity(similarity.landmarks))
         # Smaller eigenvalues are rounding noise, which the normalisation would magnify.
@@ -171,13 +174,13 @@ class Kernel(Linear):
         """Choose distinct rows from every view: the exact solution lies in the span of all."""
         rng = np.random.default_rng(seed)
         candidates = [
-            view.data[rng.permutation(len(view))[: 20 * self.n_components]]
+            view.data[np.sort(rng.permutation(len(view))[: 20 * self.n_components])]
             for view in problem.views
         ]
         parts = [part for shard in problem.group.gather(candidates) for part in shard]
         stack = sparse.vstack if any(map(sparse.issparse, parts)) else np.vstack
         rows = numeric_rows(stack(parts))
-        distinct = np.unique(rows.identities(), return_index=True)[1]
+        distinct = np.sort(np.unique(rows.identities(), return_index=True)[1])
         if len(distinct) > self.n_components:
             # A fresh generator is in the same state on every rank.
             chosen = np.random.default_rng(seed).permutation(len(distinct))[: self.n_components]
