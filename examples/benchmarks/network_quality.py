@@ -1,4 +1,8 @@
-"""Measure what the adam solver reaches on real tables, with its default settings.
+"""
+What adam reaches on real tables
+================================
+
+Measure what the adam solver reaches on real tables, with its default settings::
 
     python examples/benchmarks/network_quality.py DATA_FOLDER [--seed 0] [--only soft]
 

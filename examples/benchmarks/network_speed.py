@@ -1,6 +1,10 @@
-"""Time a constrained network fit against a plain torch loop and against Cooper.
+"""
+The cost of a constrained network
+=================================
 
-All train a 64×64 perceptron on batches of 128 with fused Adam, in turn, in one process.
+Time a constrained network fit against a plain torch loop and against Cooper.
+
+All train a 64×64 perceptron on batches of 128 with fused Adam, in turn, in one process::
 
     python examples/benchmarks/network_speed.py [--device cuda]
 """
