@@ -36,7 +36,7 @@ class Adam(Solver):
         The step size falls to this along a cosine. Set it to `learning_rate` for no decay.
     dual_step_size : float or "auto", default="auto"
         The step of the multipliers. "auto" follows the size of the losses, and needs no tuning. It
-        also lowers Adam's β₁ from 0.9, to 0.5 at least, if a constraint has under ten batches.
+        also lowers Adam's β₁ from 0.9, to 0.5 at least, if an epoch has under ten steps.
     warmup : int or "auto", default="auto"
         The number of steps before the multipliers start to move. "auto" is a tenth of all steps,
         or none when training continues from an earlier fit.

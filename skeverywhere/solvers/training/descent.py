@@ -40,12 +40,11 @@ class Sampler:
     def __init__(self, live: LiveProblem, batch_size: int, seed: int) -> None:
         group, self._trainable = live.problem.group, live.trainable
         self._rng = np.random.default_rng([seed, group.rank])
-        # The batches in a pass over each cohort, which a small shard may have to do without.
-        self.wanted = {c: math.ceil(group.total(c.n_rows) / batch_size) for c in live.cohorts}
-        self.n_steps = max(self.wanted.values())
+        wanted = {c: math.ceil(group.total(c.n_rows) / batch_size) for c in live.cohorts}
+        self.n_steps = max(wanted.values())
         self.n_batches = {
             cohort: max(min(count, cohort.n_rows // self._trainable.smallest_batch), 1)
-            for cohort, count in self.wanted.items()
+            for cohort, count in wanted.items()
         }
 
     def _batches(self, cohort: Cohort) -> list[Batch]:
@@ -93,6 +92,13 @@ class Moments:
             maximize=False,
         )
 
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Zero what decay has all but erased. As subnormal numbers, it would slow many CPUs."""
+        for parameter, mean, _, _ in self._state:
+            for tensor in (parameter, mean):
+                tensor.masked_fill_(tensor.abs() < 1e-25, 0.0)
+
 
 class Descent:
     """The paper's algorithm. Nothing within an epoch waits for the device."""
@@ -105,7 +111,14 @@ class Descent:
         dual_step_size: float | Literal["auto"],
     ) -> None:
         self._live, self._sampler, self._plan = live, sampler, plan
-        momentum = _momentum(sampler) if dual_step_size == "auto" else MOMENTUM
+        momentum = MOMENTUM
+        if dual_step_size == "auto" and live.constraints:
+            # A model that answers its multipliers later than they move swings around the bounds.
+            # So they all move at the pace of one step an epoch, and momentum forgets within one.
+            for cohort, n_batches in sampler.n_batches.items():
+                for term in cohort.terms:
+                    term.subdivide(sampler.n_steps / n_batches)
+            momentum = min(max(1 - 1 / sampler.n_steps, 0.5), MOMENTUM)
         self._moments = Moments(live.trainable.parameters, live.trainable.device, momentum)
         self._ascents = {
             term: _ascent(term, dual_step_size, plan.warmup * cohort.n_rows // n_batches)
@@ -139,19 +152,8 @@ class Descent:
         trainable.complete_gradient()
         self._moments.step(self._plan.learning_rate(self.n_steps))
         self.n_steps += 1
-
-
-def _momentum(sampler: Sampler) -> float:
-    """Return Adam's β₁, with a memory no longer than the wait between a multiplier's steps.
-
-    A model that answers its multipliers later than they move swings around the constraints.
-    """
-    waits = [
-        n_batches
-        for cohort, n_batches in sampler.wanted.items()
-        if any(live.term.constrained for live in cohort.terms)
-    ]
-    return min(max(1 - 1 / min(waits, default=math.inf), 0.5), MOMENTUM)
+        if self.n_steps % 100 == 0:
+            self._moments.flush()
 
 
 def _ascent(term: LiveTerm, step_size: float | Literal["auto"], warmup: int) -> PointwiseConstraint:

@@ -25,7 +25,7 @@ class Augmentation:
         self.scale = self._size.clamp(min=mean_loss if mean_loss > 1e-9 * live.unit else live.unit)
         self.bound = live.threshold
         self.stiffness = min(live.cap, 10.0)
-        self.moves = [math.inf]  # The largest step of a multiplier in each round, over ρ·scale.
+        self.moves = [math.inf]  # Each round's largest step of a multiplier, over the stiffness.
 
     def follow(self, mean_loss: float) -> None:
         """Let the scale shrink with the losses, by no more than `GROWTH` at a time."""
@@ -87,7 +87,7 @@ class AugmentedLagrangian:
 
     @property
     def is_rigid(self) -> bool:
-        return any(part.is_rigid for part in self._parts.values())
+        return self._group.total(any(part.is_rigid for part in self._parts.values())) > 0
 
     def _mean_loss(self, term: LiveTerm) -> float:
         total = self._group.total(term.losses().abs().sum().item())

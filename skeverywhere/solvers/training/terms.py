@@ -45,8 +45,8 @@ def holds(function: Function, problem: Problem) -> bool:
 class LiveTerm:
     """A term during training: Σ weight·(cost + multiplier)·ℓ, in units of `task.unit`.
 
-    A constraint's loss may have other units than the objective. `exchange` is the multiplier at
-    which the two weigh about the same, and `cost`, `cap` and `multipliers` are multiples of it.
+    `cost`, `cap` and `multipliers` are multiples of `exchange`, the size of a typical step of a
+    multiplier. It starts where the term weighs as much as the objective, whose units may differ.
     """
 
     def __init__(
@@ -71,6 +71,14 @@ class LiveTerm:
     def start_from(self, multipliers: np.ndarray) -> None:
         values = torch.from_numpy(multipliers / self.exchange).to(self.weight.dtype)
         self.multipliers.copy_(values).clamp_(0, self.cap).masked_fill_(self.threshold.isinf(), 0)
+
+    def subdivide(self, factor: float) -> None:
+        """Count the multipliers in a unit `factor` times smaller. The term stays the same."""
+        self.exchange /= factor
+        self.cost = self.term.cost / self.exchange
+        self.cap = round_down(self.term.gamma / self.exchange, self.weight.dtype)
+        self.weight /= factor
+        self.multipliers.mul_(factor).clamp_(max=self.cap)
 
     def dual_coef(self) -> np.ndarray:
         """Return the multipliers in the problem's units, with those at the cap exactly gamma."""
