@@ -164,6 +164,8 @@ def print_tables(results):
     table = per_seed.groupby(keys, sort=False).agg(spread).replace("nan ± nan", "")
     print("Mean and standard deviation over seeds")
     print(table.sort_index(level=["split", "source"], sort_remaining=False).to_string())
+    print("Test loss by seed")
+    print(per_seed["loss"].xs("test").xs("all").unstack(sort=False).round(3).to_string())
 
 
 def draw(results):

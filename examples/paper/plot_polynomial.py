@@ -49,7 +49,7 @@ def fit(X, y, tolerance, gamma):
 # %%
 # Held-out violations
 # -------------------
-# A seed on which no polynomial meets the hard bound is left out for both fits. Six seeds keep
+# A seed whose hard bound is proved infeasible is left out for both fits. Six seeds keep
 # this page quick to build, and are too few to conclude from: :ref:`paper` uses ``--seeds 100``.
 examples = {}
 for setting, (tolerance, outliers) in SETTINGS.items():
@@ -65,7 +65,7 @@ for setting, (tolerance, outliers) in SETTINGS.items():
         examples.setdefault(setting, (X, y, models))
     hard, clipped = np.transpose(rates)
     print(
-        f"{setting:10} {len(rates)} of {N_SEEDS} seeds feasible   hard {hard.mean():4.1f}%   "
+        f"{setting:10} {len(rates)} of {N_SEEDS} seeds kept   hard {hard.mean():4.1f}%   "
         f"clipped {clipped.mean():4.1f}%   change {np.mean(clipped - hard):+.1f} "
         f"± {sem(clipped - hard):.1f}"
     )
