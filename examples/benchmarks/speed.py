@@ -143,7 +143,8 @@ def _against_clarabel(n_classes, device):
         z = X @ coef + intercept
         loss = cp.logistic(cp.multiply(1 - 2 * y, z)) if n_classes else cp.square(z - y)
         threshold = model.tolerance_ if n_classes else model.tolerance_**2
-        total = cp.mean(bound + GAMMA * cp.pos(bound - threshold)) + ALPHA / 2 * cp.sum_squares(coef)
+        total = cp.mean(bound + GAMMA * cp.pos(bound - threshold))
+        total += ALPHA / 2 * cp.sum_squares(coef)
         cp.Problem(cp.Minimize(total), [loss <= bound]).solve("CLARABEL")
         values.append(objective(loss.value, threshold, coef.value))
 
@@ -182,15 +183,22 @@ def _against_rehline(X, y, alpha, device):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # It is reported below.
         we, they = medians(lambda: model.fit(X, y), lambda: peer.fit(X), n_repeats=3)
-    difference = objective((X @ peer.coef_ - y) ** 2, e**2, peer.coef_, alpha) / checked(model, X, y) - 1
+    difference = (
+        objective((X @ peer.coef_ - y) ** 2, e**2, peer.coef_, alpha) / checked(model, X, y) - 1
+    )
     print(
-        f"100,000x50, alpha {alpha:g}: {we:.3f} s; ReHLine {they:.2f} s, converged {peer.converged_}; "
-        f"{they / we:.0f}x faster; its objective differs by {difference:+.0e}"
+        f"100,000x50, alpha {alpha:g}: {we:.3f} s; ReHLine {they:.2f} s, "
+        f"converged {peer.converged_}; {they / we:.0f}x faster; its objective differs by {difference:+.0e}"
     )
 
 
 def path(device):
-    for n_rows, n_columns, n_classes in [(1000, 20, 0), (1000, 20, 2), (100_000, 50, 0), (100_000, 50, 2)]:
+    for n_rows, n_columns, n_classes in [
+        (1000, 20, 0),
+        (1000, 20, 2),
+        (100_000, 50, 0),
+        (100_000, 50, 2),
+    ]:
         _against_cold_fits(*make_data(n_rows, n_columns, n_classes), n_classes, device)
 
 
@@ -214,7 +222,8 @@ def _dense_memory(n_classes, device):
     before = _resident_megabytes("VmRSS")
     ours(n_classes, device).fit(X, y)
     extra = _resident_megabytes("VmHWM") - before
-    return f"1,000,000x50, {kind(n_classes)}: extra peak {extra:.0f} MB, {extra * 1e6 / X.nbytes:.2f} of X"
+    share = extra * 1e6 / X.nbytes
+    return f"1,000,000x50, {kind(n_classes)}: extra peak {extra:.0f} MB, {share:.2f} of X"
 
 
 def _resident_megabytes(field):
@@ -263,14 +272,28 @@ def real_tables(folder, device):
         classifies = name in ("adult", "satimage")
         y = np.unique(y, return_inverse=True)[1] if classifies else y
         unscaled = pd.get_dummies(frame).to_numpy(dtype=float)
-        for scaling, X in [("unscaled", unscaled), ("scaled", tables.encoder().fit_transform(frame))]:
+        for scaling, X in [
+            ("unscaled", unscaled),
+            ("scaled", tables.encoder().fit_transform(frame)),
+        ]:
             model = ours(classifies, device)
             (seconds,) = medians(lambda: model.fit(X, y), n_repeats=3)  # noqa: B023
             checked(model, X, y)
-            print(f"{name}, {len(X):,}x{X.shape[1]}, {scaling}: {seconds:.2f} s in {model.n_iter_} steps")
+            print(f"{name}, {len(X):,}x{X.shape[1]}, {scaling}: {seconds:.2f} s")
 
 
-BENCHMARKS = [regression, two_classes, ten_classes, clarabel, rehline, small, path, network, memory, texts]
+BENCHMARKS = [
+    regression,
+    two_classes,
+    ten_classes,
+    clarabel,
+    rehline,
+    small,
+    path,
+    network,
+    memory,
+    texts,
+]
 
 
 def main():

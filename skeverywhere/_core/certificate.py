@@ -181,7 +181,7 @@ def _check(
     terms = {key: term for key, term in problem.terms.items() if key[0] == owner}
     worst = np.maximum.reduce([violation[key] for key in terms])
     n_saturated = sum(
-        np.count_nonzero(solution.multipliers[key] >= term.gamma)
+        int(np.count_nonzero(solution.multipliers[key] >= term.gamma))
         for key, term in terms.items()
         if term.constrained and key in solution.multipliers
     )
@@ -190,7 +190,7 @@ def _check(
         name=None if owner == ERROR_BOUND else owner,
         hard=any(term.hard for term in terms.values()),
         n_rows=int(group.total(len(worst))),
-        n_violated=int(group.total(np.count_nonzero(worst))),
+        n_violated=int(group.total(int(np.count_nonzero(worst)))),
         max_violation=group.largest(float(worst.max())),
         n_saturated=int(group.total(n_saturated)),
     )

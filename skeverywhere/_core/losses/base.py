@@ -46,7 +46,7 @@ class RowLoss(ABC):
 class Curvature(NamedTuple):
     """Each row's Hessian: `scale`·I, or `scale`·(diag(p) − ppᵀ) for `probabilities` p."""
 
-    scale: Tensor  # (n_rows, 1)
+    scale: Tensor  # (n_rows, 1), or a scalar for all rows
     probabilities: Tensor | None = None  # (n_rows, n_outputs)
 
     def times(self, direction: Tensor) -> Tensor:

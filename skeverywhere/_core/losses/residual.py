@@ -17,6 +17,7 @@ from skeverywhere._core.losses.base import (
 )
 
 SIGNS = {"both": (1.0, -1.0), "over": (1.0,), "under": (-1.0,)}
+TWO = torch.tensor(2.0, dtype=torch.float64)  # A scalar on the CPU goes with any device.
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,7 @@ class SquaredError(SmoothLoss):
 
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
         r = self.residual(z, target)
-        two = r.new_full((1, 1), 2.0).expand(r.shape[0], 1)
-        return Expansion(row_sum(r * r), r.add_(r), Curvature(two))
+        return Expansion(row_sum(r * r), r.add_(r), Curvature(TWO))
 
     def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         return change, row_sum(change * change).div_(4)

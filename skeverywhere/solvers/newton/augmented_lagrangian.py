@@ -1,6 +1,6 @@
 """The method of multipliers, with semismooth Newton steps on each subproblem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from skeverywhere.solvers.newton.schedule import Schedule, Start
 from skeverywhere.solvers.newton.systems import System
 
 INEXACTNESS = 0.3  # The descent that a subproblem may leave, against the next update's gain.
-CRAWL = 12  # Steps on one subproblem after which it is made softer.
 PATIENCE = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
 MAX_UPDATES, MAX_UPDATES_AT_LIMIT = 100, 12
 
@@ -32,7 +31,7 @@ class Ending(Enum):
 class Outcome(NamedTuple):
     ending: Ending
     theta: Tensor
-    multipliers: list[Tensor | None]  # One for each row of each part.
+    multipliers: Sequence[Tensor | None]  # One for each row of each part.
     proof: Proof
     rounding: float  # The gap that rounding explains.
     n_iter: int
@@ -78,7 +77,7 @@ def minimize(
         if ending is None and step.remaining <= max(enough, 1e-3 * judge.goal):
             alarm.watch(iterate)
             iterate, n_inner = schedule.next(iterate, n_inner), 0
-        elif ending is None and n_inner % CRAWL == 0 and step.length < 0.5:
+        elif ending is None and n_inner % schedule.crawl == 0 and step.length < 0.5:
             iterate = schedule.soften(iterate)
         del line, step
 
@@ -86,7 +85,7 @@ def minimize(
         alarm.sound()
     proof = judge.proof
     proved = proof.multipliers if ending is Ending.CERTIFIED else None
-    multipliers = list(proved) if proved is not None else _effective_multipliers(iterate)
+    multipliers = proved if proved is not None else _effective_multipliers(iterate)
     resume = schedule.resume(iterate)
     return Outcome(ending, iterate.theta, multipliers, proof, judge.floor, n_iter, resume)
 

@@ -47,6 +47,7 @@ class Basis:
     transform: Tensor  # T, or its diagonal.
     inverse: Tensor  # A left inverse of T, or its diagonal.
     intercept: bool
+    faithful: bool  # False if directions that may matter were lost in rounding.
 
     @property
     def rank(self) -> int:
@@ -63,7 +64,7 @@ class Basis:
     def to(self, device: torch.device) -> "Basis":
         tensors = (self.mean, self.deviation, self.transform, self.inverse)
         mean, deviation, transform, inverse = (tensor.to(device) for tensor in tensors)
-        return Basis(mean, deviation, transform, inverse, self.intercept)
+        return Basis(mean, deviation, transform, inverse, self.intercept, self.faithful)
 
     def express(self, rows: Tensor, constant: float) -> Tensor:
         """Express dense rows in this basis. Differences of rows have a `constant` of 0."""
@@ -123,18 +124,32 @@ def fit_basis(views: WeightedRows, ridge: float, intercept: bool, group: Group) 
     else:
         mean = torch.zeros(n_columns, dtype=torch.float64)
 
+    faithful = True
     wide = n_columns > max(n_rows, 200) and n_rows <= MOST_SPANNING_ROWS
     if wide and not is_sparse and group.size == 1:
         deviation, transform, inverse = _span_rows(views, mean, ridge)
     elif whitenable:
-        deviation, transform, inverse = _whiten(views, mean, ridge, group)
+        deviation, transform, inverse, faithful = _whiten(views, mean, ridge, group)
     else:
         moments = (column_moments(rows, weight, group) for rows, weight in views)
         squares = np.sum([var + np.square(m - mean.numpy()) for m, var in moments], axis=0)
         deviation = torch.from_numpy(squares).sqrt()
         transform = _column_scale(deviation, ridge)
         inverse = torch.where(transform > 0, 1 / transform, 0.0)
-    return Basis(mean, deviation, transform, inverse, intercept)
+    if ridge == 0:
+        _refuse_underflow(train, deviation, mean, group)
+    return Basis(mean, deviation, transform, inverse, intercept, faithful)
+
+
+def _refuse_underflow(rows: Rows, deviation: Tensor, mean: Tensor, group: Group) -> None:
+    """Keep a column of tiny values from passing for a constant."""
+    flat = np.flatnonzero(deviation.numpy() < 1e-140)
+    if len(flat):
+        columns = rows.data[:, flat]
+        extremes = (columns.min(axis=0), columns.max(axis=0))
+        ends = (end.toarray() if sparse.issparse(end) else end for end in extremes)
+        if group.largest(float(any((end != mean.numpy()[flat]).any() for end in ends))):
+            raise ValueError("X has values too small to square in float64. Scale the columns.")
 
 
 def _stacked(views: WeightedRows, mean: Tensor) -> Iterator[Tensor]:
@@ -153,7 +168,7 @@ def _column_scale(deviation: Tensor, ridge: float) -> Tensor:
 
 def _whiten(
     views: WeightedRows, mean: Tensor, ridge: float, group: Group
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, bool]:
     gram = mean.new_zeros(len(mean), len(mean))
     for block in _stacked(views, mean):
         gram.addmm_(block.T, block)
@@ -166,7 +181,7 @@ def _whiten(
         identity = torch.eye(len(mean), dtype=torch.float64)
         root = torch.linalg.solve_triangular(factor, identity, upper=True)
         if root.square().sum() < 1e9:
-            return deviation, scale.unsqueeze(1) * root, factor / scale
+            return deviation, scale.unsqueeze(1) * root, factor / scale, True
 
     # The Gram matrix squares the condition number and has lost too much. QR has not.
     factor = mean.new_zeros(0, len(mean))
@@ -183,7 +198,9 @@ def _whiten(
             LinAlgWarning,
             stacklevel=2,
         )
-    return deviation, *_from_svd(singular[kept], right[kept], scale)
+    # Columns that are truly dependent leave a gap in the spectrum. Monomials fade into the noise.
+    faithful = bool(kept.all() or (singular[kept] > 1e4 * noise[kept]).all())
+    return deviation, *_from_svd(singular[kept], right[kept], scale), faithful
 
 
 def _span_rows(views: WeightedRows, mean: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:

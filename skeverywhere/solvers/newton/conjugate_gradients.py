@@ -72,7 +72,7 @@ class IterativeSystem:
         self._sharp = False
         if space.logits:
             step -= step.mean(dim=1, keepdim=True)
-        return Direction(step, curvatures, sum(len(s.index) for s in spikes if s is not None))
+        return Direction(step, curvatures, sum(len(s.rows) for s in spikes if s is not None))
 
     def _preconditioner(
         self, like: Tensor, curvatures: list[Curvature | None], spikes: list[Spikes | None]
@@ -111,11 +111,11 @@ def _active_rows(program: Program, spikes: list[Spikes | None]) -> tuple[Design,
     """Return the design with the most active rows and their vectors, if they are few enough."""
     by_design: dict[int, list[Spikes]] = {}
     for part, spike in zip(program.parts, spikes, strict=True):
-        if spike is not None and len(spike.index):
+        if spike is not None and len(spike.rows):
             by_design.setdefault(part.source, []).append(spike)
     if not by_design or program.group.size > 1:
         return None
-    source = max(by_design, key=lambda key: sum(len(spike.index) for spike in by_design[key]))
+    source = max(by_design, key=lambda key: sum(len(spike.rows) for spike in by_design[key]))
     index, vectors = map(torch.cat, zip(*by_design[source], strict=True))
     if len(index) > MOST_WOODBURY_ROWS:
         return None
@@ -125,6 +125,6 @@ def _active_rows(program: Program, spikes: list[Spikes | None]) -> tuple[Design,
 def _slope_change(dz: Tensor, curvature: Curvature | None, spikes: Spikes | None) -> Tensor:
     change = torch.zeros_like(dz) if curvature is None else curvature.times(dz)
     if spikes is not None:
-        along = row_sum(dz[spikes.index] * spikes.vectors)
-        change.index_add_(0, spikes.index, along * spikes.vectors)
+        along = row_sum(dz[spikes.rows] * spikes.vectors)
+        change.index_add_(0, spikes.rows, along * spikes.vectors)
     return change

@@ -144,10 +144,14 @@ class SparseDesign(ImplicitDesign):
         indptr, indices = (
             a.astype(index_type, copy=False) for a in (matrix.indptr, matrix.indices)
         )
-        parts = (as_tensor(np.ascontiguousarray(a)) for a in (indptr, indices, matrix.data))
+        starts, columns, values = (
+            as_tensor(np.ascontiguousarray(a)) for a in (indptr, indices, matrix.data)
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            tensor = torch.sparse_csr_tensor(*parts, size=matrix.shape, check_invariants=False)
+            tensor = torch.sparse_csr_tensor(
+                starts, columns, values, size=matrix.shape, check_invariants=False
+            )
             return tensor.to(self._device)
 
     @staticmethod

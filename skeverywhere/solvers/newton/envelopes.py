@@ -26,8 +26,8 @@ def dot(a: Tensor, b: Tensor) -> float:
 class Spikes(NamedTuple):
     """The curvature of the active rows: vector·vectorᵀ on each indexed row's outputs."""
 
-    index: Tensor  # A row may occur more than once.
-    vectors: Tensor  # (len(index), n_outputs)
+    rows: Tensor  # A row may occur more than once.
+    vectors: Tensor  # (len(rows), n_outputs)
 
 
 class Minorant(NamedTuple):
@@ -176,7 +176,9 @@ class SmoothPoint(Point):
         change.div_(force).masked_fill_(force == 0, 0.0)
         value = dot(force, self.loss)
         for block in blocks(change.shape[0], 4 * change.shape[1]):  # A tilt has many temporaries.
-            change[block], drop = envelope.loss.tilt(self.z[block], envelope.target[block], change[block])
+            change[block], drop = envelope.loss.tilt(
+                self.z[block], envelope.target[block], change[block]
+            )
             value -= dot(force[block], drop)
         if multipliers is None:
             multipliers = force.new_zeros(1, 1)
@@ -283,5 +285,5 @@ class PolyhedralPoint(Point):
 def _spike_bend(spikes: Spikes | None, dz: Tensor) -> float:
     if spikes is None:
         return 0.0
-    along = row_sum(dz.index_select(0, spikes.index).mul_(spikes.vectors))
+    along = row_sum(dz.index_select(0, spikes.rows).mul_(spikes.vectors))
     return dot(along, along)

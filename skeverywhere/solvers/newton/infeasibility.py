@@ -1,10 +1,12 @@
 """Proofs that hard constraints conflict, and the smallest tolerance that can be met.
 
-Hard constraints conflict exactly when their least total excess, F = min Σ w·max(0, ℓ − c), is
-positive. That is a problem of our own kind, with no cost and gamma = 1, so its lower bound is the
-proof and its multipliers mark the rows. With the error bound's tolerances scaled by t, the same
-multipliers prove F(t) > 0 for every t up to the root of Σ w·μ·(c(t) − c) = bound. Solving again at
-that root is Newton's method on F, and climbs to the smallest feasible t from below.
+Multipliers μ prove a conflict when Σ w·μ·(ℓ − c) is positive for every model, which is a lower
+bound of our usual kind. Linear inequalities get theirs from a linear program. Curved ones get them
+by minimising the total excess, a problem with no cost and a finite gamma.
+
+With the error bound's tolerances scaled by t, the same multipliers prove a conflict for every t up
+to the root of Σ w·μ·(c(t) − c) = bound. Solving again at that root is Newton's method, and climbs
+to the smallest feasible t from below.
 """
 
 import math
@@ -15,9 +17,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.optimize import brentq
+from torch import Tensor
 
 from skeverywhere._core.problem import ERROR_BOUND, Conflict, Key, Problem, Term
 from skeverywhere.solvers.newton.augmented_lagrangian import minimize
+from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof, bound_from_multipliers
+from skeverywhere.solvers.newton.minimax import is_small_linear_program, minimax
+from skeverywhere.solvers.newton.program import Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.straightening import straighten_term
 from skeverywhere.solvers.newton.workspace import Workspace
@@ -27,18 +33,15 @@ MAX_ROUNDS = 60
 
 
 class Evidence(NamedTuple):
-    """A positive lower bound on the total excess, and the multipliers that prove it."""
+    """A positive lower bound on Σ w·μ·(ℓ − c), with each term's w·μ."""
 
     bound: float
-    multipliers: Mapping[Key, torch.Tensor]
-
-    def rows(self) -> dict[Key, np.ndarray]:
-        found = {key: mu.nonzero().ravel().numpy() for key, mu in self.multipliers.items()}
-        return {key: rows for key, rows in found.items() if len(rows)}
+    masses: Mapping[Key, Tensor]
+    rows: Mapping[Key, np.ndarray]  # Those whose mass is more than a trace of rounding.
 
 
 class Prover:
-    """Solves the excess problems of one set of rows."""
+    """Looks for evidence against bounds on one set of rows."""
 
     def __init__(self, problem: Problem, workspace: Workspace) -> None:
         self._problem = replace(problem, alpha=0.0)
@@ -46,29 +49,42 @@ class Prover:
         self._workspace = workspace.unpenalized(self._problem)
         self._theta = self._workspace.parameters(None)
 
-    def straight(self, term: Term) -> Term:
+    def evidence(self, terms: Mapping[Key, Term], negligible: float = 0.0) -> Evidence | None:
+        """Try to prove that the terms with a finite gamma fail wherever the hard ones hold."""
+        straight = {key: self._straight(term) for key, term in terms.items()}
+        program = self._workspace.space.program(replace(self._problem, terms=straight))
+        if is_small_linear_program(program, self._theta):
+            self._theta, pulls = minimax(program, self._theta)
+            proof = (
+                TRIVIAL if pulls is None else bound_from_multipliers(program, self._theta, pulls)
+            )
+        else:
+            proof = self._least_total_excess(program, negligible)
+        if proof.multipliers is None:
+            return None
+        pairs = list(zip(program.parts, proof.multipliers, strict=True))
+        masses = {part.key: (part.envelope.weight * mu).ravel().cpu() for part, mu in pairs}
+        forces = {part.key: masses[part.key].numpy() * part.natural_loss for part, _ in pairs}
+        trace = 1e-9 * program.group.largest(max(force.max() for force in forces.values()))
+        rows = {key: np.flatnonzero(force > trace) for key, force in forces.items()}
+        involved = {key: index for key, index in rows.items() if program.group.total(len(index))}
+        return Evidence(proof.bound, masses, involved)
+
+    def _straight(self, term: Term) -> Term:
         """Return the bound in linear form if it has one. A soft one gets the objective's units."""
         task = self._problem.task
         term = straighten_term(term, task.n_outputs)[0]
         return replace(term, gamma=term.gamma * task.unit / term.loss.at_error(task.spread))
 
-    def evidence(self, terms: Mapping[Key, Term], negligible: float = 0.0) -> Evidence | None:
-        """Try to prove an excess. Give up once a model has no more than a negligible one."""
-
-        def nearly_feasible(record: dict[str, float], theta: torch.Tensor) -> bool:
+    def _least_total_excess(self, program: Program, negligible: float) -> Proof:
+        def nearly_feasible(record: dict[str, float], theta: Tensor) -> bool:
             return record["objective"] + record["gap"] <= negligible
 
-        terms = {key: self.straight(term) for key, term in terms.items()}
-        program = self._workspace.space.program(replace(self._problem, terms=terms))
         start = Start(self._theta, [None] * len(program.parts))
-        outcome = minimize(
-            program, self._workspace.system(program), start, 1e-7, 400, nearly_feasible
-        )
+        system = self._workspace.system(program)
+        outcome = minimize(program, system, start, 1e-7, 400, nearly_feasible)
         self._theta = outcome.theta
-        if outcome.proof.multipliers is None or outcome.proof.bound <= outcome.rounding:
-            return None
-        parts = zip(program.parts, outcome.proof.multipliers, strict=True)
-        return Evidence(outcome.proof.bound, {part.key: mu.ravel().cpu() for part, mu in parts})
+        return outcome.proof if outcome.proof.bound > outcome.rounding else TRIVIAL
 
 
 def find_conflict(problem: Problem, workspace: Workspace) -> Conflict | None:
@@ -77,7 +93,7 @@ def find_conflict(problem: Problem, workspace: Workspace) -> Conflict | None:
     others = {key: term for key, term in hard.items() if key != BOUND}
     prover = Prover(problem, workspace)
     if others and (evidence := _irreducible(prover, others)):
-        return Conflict(evidence.rows(), math.inf)
+        return Conflict(evidence.rows, math.inf)
     return _tightest(prover, hard[BOUND], others, problem) if BOUND in hard else None
 
 
@@ -106,29 +122,27 @@ def _tightest(
     for _ in range(MAX_ROUNDS):
         scaled = replace(bound, tolerance=factor * bound.tolerance, gamma=1.0)
         evidence = prover.evidence({BOUND: scaled, **others}, negligible)
-        if evidence is None:
-            break
-        growth = _proved_growth(scaled, evidence, problem)
-        if growth < 1 + 1e-11:
+        growth = 1.0 if evidence is None else _proved_growth(scaled, evidence, problem)
+        if evidence is None or growth < 1 + 1e-11:
             break
         factor *= growth
-        negligible = 1e-11 * evidence.bound / (1 - 1 / growth)  # The excess of a 1e-11 step in t.
-        conflict = Conflict(evidence.rows(), factor)
+        conflict = Conflict(evidence.rows, factor)
         if math.isinf(factor) or growth < 1 + 1e-9:
             break
+        negligible = 1e-11 * evidence.bound / (1 - 1 / growth)  # The excess of a 1e-11 step in t.
     return conflict
 
 
 def _proved_growth(term: Term, evidence: Evidence, problem: Problem) -> float:
     """Return the factor on the tolerances that uses up the bound."""
     assert term.tolerance is not None
-    rows = evidence.multipliers[BOUND].nonzero().ravel()
-    mass, tolerance = evidence.multipliers[BOUND][rows] * term.weight[rows], term.tolerance[rows]
+    rows = evidence.masses[BOUND].nonzero().ravel()
+    mass, tolerance = evidence.masses[BOUND][rows], term.tolerance[rows]
 
     def allowance(growth: float) -> float:
-        grown = straighten_term(
-            replace(term, tolerance=growth * tolerance), problem.task.n_outputs
-        )[0]
+        grown = replace(term, tolerance=growth * tolerance)
+        grown = straighten_term(grown, problem.task.n_outputs)[0]
+        assert grown.tolerance is not None
         return problem.group.total(torch.dot(mass, grown.loss.threshold(grown.tolerance)).item())
 
     needed, upper = allowance(1.0) + evidence.bound, 2.0

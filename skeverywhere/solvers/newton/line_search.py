@@ -42,26 +42,25 @@ def line_search(start: Iterate, line: Line) -> Step:
     if not line.decrement > 0:
         return Step(start, 0.0, 0.0)
     start.release()
+    penalty_slope = dot(start.penalty[1], line.theta)
+    penalty_bend = dot(program.penalty.times(line.theta), line.theta)
 
     def move(length: float) -> Iterate:
         moved = [z.add(dz, alpha=length) for z, dz in zip(start.outputs, line.outputs, strict=True)]
         return program.at(start.theta.add(line.theta, alpha=length), pulls, moved)
 
-    def slope_at(trial: Iterate) -> float:
+    def slope_at(trial: Iterate, length: float) -> float:
         rows = sum(dot(point.slopes(), dz) for point, dz in zip(trial.points, changes, strict=True))
-        return (
-            program.group.total(rows) + dot(trial.penalty_gradient, line.theta)
-        ) / line.decrement
+        return (program.group.total(rows) + penalty_slope + length * penalty_bend) / line.decrement
 
     def bend_at(trial: Iterate) -> float:
         rows = sum(point.bend(dz) for point, dz in zip(trial.points, changes, strict=True))
-        penalty = dot(program.penalty.times(line.theta), line.theta)
-        return (program.group.total(rows) + penalty) / line.decrement
+        return (program.group.total(rows) + penalty_bend) / line.decrement
 
     length, low, high, high_slope = 1.0, 0.0, math.inf, math.inf
     for n_trials in range(MAX_TRIALS):
         trial = move(length)
-        slope = slope_at(trial)  # As a fraction of the first.
+        slope = slope_at(trial, length)  # As a fraction of the first.
         # After a full step, the slope that is left tells how good the quadratic model was.
         remaining = line.decrement * (abs(slope) if n_trials == 0 else 0.5)
         if -ACCEPTED_SLOPE <= slope <= (1e-2 if n_trials == 0 else 0.0):

@@ -11,15 +11,18 @@ Lagrangian less half the Newton decrement, is often above the optimum.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from skeverywhere._core.losses.base import row_sum
-from skeverywhere.solvers.newton.envelopes import dot
+from skeverywhere.solvers.newton.envelopes import Pull, dot
 from skeverywhere.solvers.newton.line_search import Line
-from skeverywhere.solvers.newton.program import Iterate
+from skeverywhere.solvers.newton.program import Iterate, Program
+from skeverywhere.solvers.newton.systems import Direction
 
 LARGEST_RESIDUAL = 1e-10  # Relative to the slopes that cancel in it.
 
@@ -34,6 +37,8 @@ TRIVIAL = Proof(0.0, None)  # No objective is negative.
 
 def lower_bound(iterate: Iterate, line: Line) -> Proof:
     program, space, group = iterate.program, iterate.program.space, iterate.program.group
+    if not space.basis.faithful:
+        return TRIVIAL
     minorants = [
         point.minorant(line.outputs[part.source], curvature)
         for part, point, curvature in zip(
@@ -41,7 +46,8 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
         )
     ]
     bent = program.penalty.times(line.theta)
-    penalty_slope = iterate.penalty_gradient + bent
+    penalty, penalty_gradient = iterate.penalty
+    penalty_slope = penalty_gradient + bent
     residual = _norm(program.pull_back([m.slopes for m in minorants]).add_(penalty_slope))
     force = group.total(sum(torch.linalg.vector_norm(m.slopes, 1).item() for m in minorants))
     if (
@@ -51,11 +57,23 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
         return TRIVIAL
 
     value = group.total(sum(m.value for m in minorants))
-    value += iterate.penalty - dot(bent, line.theta) / 2
+    value += penalty - dot(bent, line.theta) / 2
     # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
     reach = _norm(iterate.theta[: space.basis.rank]) + _norm(line.theta) + space.spread
     value -= residual * reach + force * space.basis.distortion(iterate.theta)
     return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL
+
+
+def bound_from_multipliers(program: Program, theta: Tensor, pulls: Sequence[Pull]) -> Proof:
+    """Return the bound of a program of linear inequalities, at multipliers of any size."""
+    parts = [
+        part._replace(envelope=replace(part.envelope, gamma=math.inf)) for part in program.parts
+    ]
+    iterate = replace(program, parts=parts).at(theta, pulls)
+    still = Direction(torch.zeros_like(theta), [None] * len(parts), 0)
+    proof = lower_bound(iterate, Line(still, [torch.zeros_like(z) for z in iterate.outputs], 0.0))
+    force = sum(torch.linalg.vector_norm(point.slopes(), 1).item() for point in iterate.points)
+    return proof if proof.bound > 4 * force * program.space.basis.rounding(theta) else TRIVIAL
 
 
 def rounding_floor(iterate: Iterate, noise: float) -> float:

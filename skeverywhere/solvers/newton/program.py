@@ -114,14 +114,15 @@ class Iterate:
         self, program: Program, theta: Tensor, pulls: Sequence[Pull | None], outputs: list[Tensor]
     ) -> None:
         self.program, self.theta, self.pulls, self.outputs = program, theta, pulls, outputs
-        self.penalty, self.penalty_gradient = program.penalty.expand(theta)
         self._points: list[Point] | None = None
 
     @property
     def points(self) -> list[Point]:
         if self._points is None:
             pairs = zip(self.program.parts, self.pulls, strict=True)
-            self._points = [part.envelope.at(self.outputs[part.source], pull) for part, pull in pairs]
+            self._points = [
+                part.envelope.at(self.outputs[part.source], pull) for part, pull in pairs
+            ]
         return self._points
 
     def release(self) -> None:
@@ -129,8 +130,13 @@ class Iterate:
         if self.outputs[0].numel() > BLOCK_SIZE:
             self._points = None
 
+    @cached_property
+    def penalty(self) -> tuple[float, Tensor]:
+        """The penalty's value and gradient."""
+        return self.program.penalty.expand(self.theta)
+
     def gradient(self) -> Tensor:
-        return self.program.pull_back([p.slopes() for p in self.points]).add_(self.penalty_gradient)
+        return self.program.pull_back([p.slopes() for p in self.points]).add_(self.penalty[1])
 
     @cached_property
     def progress(self) -> Progress:
@@ -153,7 +159,7 @@ class Iterate:
                 movement += dot(weight * change, change) / point.pull.stiffness
         total_of = self.program.group.total
         return Progress(
-            total_of(primal) + self.penalty, total_of(complementarity), total_of(movement)
+            total_of(primal) + self.penalty[0], total_of(complementarity), total_of(movement)
         )
 
 

@@ -117,6 +117,7 @@ class Schedule:
         self._hinges: dict[int, Hinge] = {}
         self._margin = 0.0
         self.n_updates = self.n_at_limit = 0
+        self.crawl = 12  # Steps on one subproblem after which it is made softer.
 
     def noise(self, theta: Tensor) -> float:
         """Return a generous size for the rounding errors in the outputs."""
@@ -165,6 +166,7 @@ class Schedule:
     def soften(self, iterate: Iterate) -> Iterate:
         """Lower the stiffness, and keep λ."""
         pulls = list(iterate.pulls)
+        self.crawl += 4  # Softening and stiffening must not undo each other for ever.
         for position, hinge in self._hinges.items():
             hinge.stiffness /= 10
             if (pull := pulls[position]) is not None:

@@ -16,15 +16,16 @@ from torch import Tensor
 
 from skeverywhere._core.losses.base import FAR, row_sum
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Observer, minimize
+from skeverywhere.solvers.newton.design import Design
 from skeverywhere.solvers.newton.envelopes import Pull, dot
-from skeverywhere.solvers.newton.program import Part, Program
+from skeverywhere.solvers.newton.program import Iterate, Part, Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.systems import DirectSystem, System, flatten, unflatten
 
 FEWEST_ROWS = 30_000
 ROWS_PER_PARAMETER = 100  # In a subsample.
-NEAR_SHARES = (0.04, 0.01, 0.005, 0.005, 0.005, 0.005)  # Of the rows, in each round.
-MAX_STEPS = 80
+FIRST_SHARE = 0.04  # Of the rows, that count as near their bound.
+MAX_ROUNDS, MAX_STEPS = 10, 80
 UNFINISHED = (Ending.STALLED, Ending.OUT_OF_STEPS)
 
 
@@ -69,7 +70,8 @@ def head_start(program: Program, system: System, start: Start, tol: float) -> St
 
 def _restricted(program: Program, indices: Sequence[Tensor | None]) -> Program:
     """Return the parts that have an index, on those rows."""
-    parts, designs = [], []
+    parts: list[Part] = []
+    designs: list[Design] = []
     for part, index in zip(program.parts, indices, strict=True):
         if index is None:
             continue
@@ -108,55 +110,57 @@ def _stop_at(relative_gap: float) -> Observer:
 def _solve_near_rows(
     program: Program, system: DirectSystem, start: Start, tol: float, quadratic: bool
 ) -> Start:
-    best, moved, n_outputs = start, math.inf, start.theta.shape[1]
-    for round_number, share in enumerate(NEAR_SHARES):
+    fallback, share, moved = start, FIRST_SHARE, math.inf
+    for n_rounds in range(MAX_ROUNDS):
         outputs = program.outputs(start.theta)
-        splits = [
-            _split(part, outputs[part.source], known, share, start.theta.numel())
+        sides = [
+            _Sides(part, outputs[part.source], known)
             for part, known in zip(program.parts, start.multipliers, strict=True)
         ]
-        start = start._replace(outputs=outputs)
-        n_crossed = sum(split.n_crossed for split in splits)
-        if round_number and not n_crossed and (quadratic or moved < tol / 10):
-            return start
-        if any(
-            split.near is not None
-            and len(split.near) > FEWEST_ROWS + 3 * share * len(outputs[part.source])
-            for part, split in zip(program.parts, splits, strict=True)
-        ):
-            return best  # Rows tie at their bound, and none is settled.
+        if n_rounds:
+            crossed = max(side.crossed for side in sides)
+            if not crossed and (quadratic or moved < tol / 10):
+                return start._replace(outputs=outputs)
+            # The next step will be shorter, unless many settled rows were on the wrong side.
+            share = max(share / 4, 20 * crossed)
+        splits = [side.split(share, start.theta.numel()) for side in sides]
+        if any(split.crowded for split in splits):
+            return fallback
+        model = _settled_model(program.at(start.theta, [s.frozen for s in splits], outputs), system)
+        del outputs, sides
 
-        iterate = program.at(start.theta, [split.frozen for split in splits], outputs)
-        hessian = system.smooth_part(iterate)
-        model = Taylor(start.theta, iterate.progress.primal, iterate.gradient(), hessian)
-        del iterate, outputs
         near = _restricted(program, [split.near for split in splits])
-        parts = [part._replace(envelope=replace(part.envelope, cost=0.0)) for part in near.parts]
-        near = replace(near, parts=parts, penalty=model)
+        hinges = [part._replace(envelope=replace(part.envelope, cost=0.0)) for part in near.parts]
+        near = replace(near, parts=hinges, penalty=model)
         known = [
             None if multipliers is None else multipliers[split.near]
             for multipliers, split in zip(start.multipliers, splits, strict=True)
             if split.near is not None
         ]
-        guess = Start(start.theta, known, sharpness=min(1 / share, 10 ** (1 + round_number)))
+        guess = Start(start.theta, known, sharpness=1000 if moved < 1e-6 else 1 / share)
         # The first quadratic model of a curved loss is too rough to be worth solving exactly.
-        watch = None if quadratic or round_number else _stop_at(1e-6)
-        outcome = minimize(near, DirectSystem(near, n_outputs), guess, tol / 2, MAX_STEPS, watch)
-        step = outcome.theta - start.theta
-        previous, moved = moved, dot(model.times(step), step) / (model.value or 1.0)
-        if outcome.ending in UNFINISHED or moved > max(previous, 1e-4):
-            return best
-        solved = iter(outcome.resume.multipliers)
+        watch = None if quadratic or n_rounds else _stop_at(1e-6)
+        near_system = DirectSystem(near, start.theta.shape[1])
+        outcome = minimize(near, near_system, guess, tol / 2, MAX_STEPS, watch)
+        if outcome.ending in UNFINISHED:
+            return fallback
+        step, solved = outcome.theta - start.theta, iter(outcome.resume.multipliers)
+        moved = dot(model.times(step), step) / (model.value or 1.0)
         start = outcome.resume._replace(multipliers=[split.joined(solved) for split in splits])
-    return start
+    return fallback
 
 
-class Split(NamedTuple):
+def _settled_model(iterate: Iterate, system: DirectSystem) -> Taylor:
+    hessian = system.smooth_part(iterate)
+    return Taylor(iterate.theta, iterate.progress.primal, iterate.gradient(), hessian)
+
+
+class _Split(NamedTuple):
     """One part's rows: the indices of those near their bound, and the multipliers of the rest."""
 
-    near: Tensor | None
-    frozen: Pull | None
-    n_crossed: int  # Rows whose multiplier is wrong for the side that they are on.
+    near: Tensor | None = None
+    frozen: Pull | None = None
+    crowded: bool = False  # So many rows are near that there is nothing to gain.
 
     def joined(self, solved: Iterator[Tensor | None]) -> Tensor | None:
         if self.near is None or self.frozen is None or (multipliers := next(solved)) is None:
@@ -164,24 +168,31 @@ class Split(NamedTuple):
         return self.frozen.multipliers.index_copy_(0, self.near, multipliers)
 
 
-def _split(part: Part, z: Tensor, known: Tensor | None, share: float, n_parameters: int) -> Split:
-    envelope = part.envelope
-    if part.tolerance is None:
-        return Split(None, None, 0)
-    excess = envelope.loss.error(z, envelope.target).unsqueeze(1) - part.tolerance
-    n_crossed, violated = 0, excess > 0
-    if known is not None:
-        total = row_sum(known)
-        wrong = torch.where(violated, total == 0, total >= envelope.gamma)
-        n_crossed = int(wrong.count_nonzero())
-    hard = math.isinf(envelope.gamma)
-    distance = (excess.neg_() if hard else excess.abs_()).ravel()
-    probe = distance[:: max(len(distance) // 20_000, 1)]
-    wanted = max(share, (20 * n_parameters + 1000) / len(distance))
-    cutoff = probe.kthvalue(min(math.ceil(wanted * len(probe)), len(probe))).values
-    near = (distance <= cutoff.clamp(max=FAR)).nonzero().ravel()
-    if not len(near):
-        near = near.new_zeros(1)
-    settled = violated.to(z.dtype).mul_(0.0 if hard else envelope.gamma).index_fill_(0, near, 0.0)
-    settled = envelope.spread_over_pieces(z, settled)
-    return Split(near, Pull(settled, 0.0, settled), n_crossed)
+class _Sides:
+    """How far each of a part's rows is from its bound."""
+
+    def __init__(self, part: Part, z: Tensor, known: Tensor | None) -> None:
+        self._envelope, self._z, self._excess = part.envelope, z, None
+        self.crossed = 0.0  # The share of rows whose multiplier belongs to the other side.
+        if part.tolerance is not None:
+            self._excess = (
+                part.envelope.loss.error(z, part.envelope.target)[:, None] - part.tolerance
+            )
+        if self._excess is not None and known is not None:
+            total = row_sum(known)
+            wrong = torch.where(self._excess > 0, total == 0, total >= part.envelope.gamma)
+            self.crossed = wrong.count_nonzero().item() / len(z)
+
+    def split(self, share: float, n_parameters: int) -> _Split:
+        envelope, excess, n_rows = self._envelope, self._excess, len(self._z)
+        if excess is None:
+            return _Split()
+        hard = math.isinf(envelope.gamma)
+        settled = (excess > 0).to(excess.dtype).mul_(0.0 if hard else envelope.gamma)
+        distance = (excess.neg_() if hard else excess.abs_()).ravel()
+        probe = distance[:: max(n_rows // 20_000, 1)]
+        share = min(max(share, (20 * n_parameters + 500) / n_rows), 1.0)
+        cutoff = probe.kthvalue(math.ceil(share * len(probe))).values.clamp(max=FAR)
+        near = (distance <= cutoff.maximum(distance.min())).nonzero().ravel()
+        settled = envelope.spread_over_pieces(self._z, settled.index_fill_(0, near, 0.0))
+        return _Split(near, Pull(settled, 0.0, settled), len(near) > max(n_rows, FEWEST_ROWS) / 2)

@@ -19,6 +19,7 @@ from skeverywhere.solvers.newton.straightening import straighten
 from skeverywhere.solvers.newton.workspace import Workspace
 
 DEFAULT_MAX_ITER = 1000
+WARM_SHARPNESS = 30.0  # A like problem's solution is close enough for a narrow band of active rows.
 
 ADVICE = {
     Ending.CERTIFIED: None,
@@ -105,24 +106,18 @@ def _solve_in(
 def _first_guess(
     program: Program, workspace: Workspace, start: Solution | None, slopes: Mapping[Key, Tensor]
 ) -> Start:
-    known = {} if start is None else start.multipliers
-    multipliers = [
-        (torch.tensor(known[part.key]) * slopes.get(part.key, 1.0))
-        .unsqueeze(1)
-        .to(workspace.device)
-        if part.key in known
-        else None
-        for part in program.parts
-    ]
-    return Start(workspace.parameters(None if start is None else start.function), multipliers)
+    if start is None:
+        return Start(workspace.parameters(None), [None] * len(program.parts))
+    known = {
+        key: (torch.tensor(values) * slopes.get(key, 1.0)).unsqueeze(1).to(workspace.device)
+        for key, values in start.multipliers.items()
+    }
+    guess = Start(workspace.parameters(start.function), [known.get(p.key) for p in program.parts])
+    return guess._replace(sharpness=WARM_SHARPNESS) if known else guess
 
 
 def _decades_done(gap: float, objective: float, tol: float) -> float:
     """Return the share of the decades between a relative gap of 1 and `tol` that are behind."""
     if gap <= tol * objective:
         return 1.0
-    return (
-        max(math.log(objective / gap), 0.0) / -math.log(max(tol, 1e-16))
-        if objective > 0 and tol < 1
-        else 0.0
-    )
+    return math.log(gap / objective, max(tol, 1e-16)) if gap < objective else 0.0

@@ -25,7 +25,7 @@ def straighten_term(term: Term, n_outputs: int) -> tuple[Term, Tensor | None]:
 
 
 def straighten(problem: Problem) -> tuple[Problem, dict[Key, Tensor]]:
-    """Return an equivalent problem, and the factors on the multipliers of the terms that changed."""
+    """Return an equivalent problem, and the factors on the changed terms' multipliers."""
     terms, slopes = dict(problem.terms), {}
     for key, term in problem.terms.items():
         bound, slope = straighten_term(term, problem.task.n_outputs) if term.hard else (term, None)

@@ -41,7 +41,7 @@ def unflatten(column: Tensor, n_outputs: int) -> Tensor:
     return column if n_outputs == 1 else column.reshape(n_outputs, -1).T.contiguous()
 
 
-def _outer_rows(vectors: Tensor, rows: Tensor) -> Tensor:
+def outer_rows(vectors: Tensor, rows: Tensor) -> Tensor:
     """Return each row's gradient in the flattened θ, from its gradient in the outputs."""
     if vectors.shape[1] == 1:
         return vectors * rows
@@ -60,7 +60,7 @@ def smooth_hessian(
         if p is None:
             hessian.addmm_(rows.T, scale[block] * rows)
             continue
-        weighted = _outer_rows(p[block], rows)
+        weighted = outer_rows(p[block], rows)
         for start in range(0, width - size, size):
             stop = start + size
             left = weighted[:, start:stop] * scale[block]
@@ -159,9 +159,9 @@ class DirectSystem:
 
     @staticmethod
     def _add_spikes(hessian: Tensor, design: Design, spikes: Spikes) -> int:
-        count = spikes.index.shape[0]
+        count = spikes.rows.shape[0]
         for block in blocks(count, hessian.shape[0]):
-            rows = _outer_rows(spikes.vectors[block], design.take(spikes.index[block]))
+            rows = outer_rows(spikes.vectors[block], design.take(spikes.rows[block]))
             hessian.addmm_(rows.T, rows)
         return count
 
@@ -171,8 +171,12 @@ class DirectSystem:
         if space.logits:  # No gradient points along a common shift of the logits: fill it in.
             typical = hessian.diagonal().reshape(k, -1).mean(dim=0) / k
             hessian += torch.diag(typical).repeat(k, k)
-        diagonal = hessian.diagonal().clone()
         natural = space.unit / space.spread**2
+        factor, failed = torch.linalg.cholesky_ex(hessian)
+        smallest, largest = (pivot.item() ** 2 for pivot in factor.diagonal().aminmax())
+        if not failed and smallest > 1e-11 * (largest + 1e-6 * natural):
+            return factor
+        diagonal = hessian.diagonal().clone()
         for damping in (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-3, 1.0):
             if damping:
                 hessian.diagonal().copy_(diagonal + damping * (diagonal + natural))

@@ -1,7 +1,7 @@
 """What solves on the same rows share: features, coordinates, designs and Hessians."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from scipy.linalg import LinAlgWarning
@@ -45,7 +45,7 @@ class Workspace:
         return (DirectSystem if direct else IterativeSystem)(program, n_outputs)
 
     def parameters(self, function: Function | None) -> Tensor:
-        """Return the θ of an earlier model if it has these features, or else of the best constant."""
+        """Return the θ of an earlier model with these features, or else of the best constant."""
         basis = self.space.basis
         shape = (len(self.baseline), len(basis.mean))
         if (

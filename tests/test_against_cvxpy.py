@@ -1,0 +1,153 @@
+"""Objectives and multipliers of the exact solver, against Clarabel and HiGHS."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from skeverywhere import (
+    Huber,
+    Invariance,
+    Monotonic,
+    PointwiseConstrainedClassifier,
+    PointwiseConstrainedRegressor,
+    RequiredCases,
+    Shift,
+    StayClose,
+    TotalVariation,
+)
+from tests.campaign import judge, random_case
+from tests.oracle import Case, Oracle
+
+N_ROWS = 60
+GAMMAS = [0.0, 0.5, 5.0, np.inf]
+
+
+def problem(n_classes=0, n_outputs=1, **parameters):
+    """Return a case whose hard bound is feasible, and binds."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((N_ROWS, 4))
+    weight = rng.uniform(0.5, 2, N_ROWS)
+    if n_classes:
+        logits = X @ rng.standard_normal((4, n_classes)) + rng.gumbel(size=(N_ROWS, n_classes))
+        estimator = PointwiseConstrainedClassifier(1.2 * np.log(n_classes), alpha=1e-2)
+        return Case(estimator.set_params(**parameters), X, logits.argmax(axis=1), weight)
+    noise = rng.uniform(-1, 1, (N_ROWS, n_outputs))
+    y = X @ np.tile([[1.0], [-0.2], [0.5], [0.0]], n_outputs) + noise
+    estimator = PointwiseConstrainedRegressor(np.linalg.norm(noise, axis=1).max(), alpha=1e-2)
+    return Case(estimator.set_params(**parameters), X, y.squeeze(), weight)
+
+
+def assert_matches(case, solver="CLARABEL", multipliers=True):
+    fitted, answer = case.fit(), Oracle(case).solve(solver)
+    certificate = fitted.certificate_
+    assert certificate.status == "optimal"
+    assert certificate.primal == pytest.approx(answer.value, rel=1e-6)
+    assert certificate.dual <= (answer.value + answer.slack) * (1 + 1e-9)
+    ours = {name: c.dual_coef_ for name, c in fitted.constraints_.items()} | {
+        None: fitted.dual_coef_
+    }
+    for name, expected in answer.multipliers.items() if multipliers else ():
+        assert_allclose(ours[name], expected, atol=2e-3 * max(1, expected.max()))
+    return fitted
+
+
+@pytest.mark.parametrize("gamma", GAMMAS)
+@pytest.mark.parametrize("side", ["both", "over", "under"])
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error", Huber(0.4)], ids=str)
+def test_regression(loss, side, gamma):
+    fitted = assert_matches(
+        problem(loss=loss, side=side, gamma=gamma, tolerance=0.98 if side == "both" else 0.6)
+    )
+    assert fitted.dual_coef_.any() == (gamma > 0)
+
+
+@pytest.mark.parametrize("gamma", GAMMAS)
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("shape", [{"n_classes": 2}, {"n_classes": 3}, {"n_outputs": 2}], ids=str)
+def test_classes_and_several_targets(shape, fit_intercept, gamma):
+    assert_matches(problem(**shape, gamma=gamma, fit_intercept=fit_intercept))
+
+
+@pytest.mark.parametrize("gamma", GAMMAS)
+@pytest.mark.parametrize("side", ["both", "over"])
+def test_linear_programs(side, gamma):
+    assert_matches(problem(loss="absolute_error", alpha=0, side=side, gamma=gamma), "HIGHS")
+
+
+def bend(X):
+    """A transform that moves each row differently, so that the multipliers are unique."""
+    return X + 0.3 * np.sin(X[:, ::-1]) + [0, 0.4, 0, 0]
+
+
+def constraints(case, kind, gamma):
+    classifies = isinstance(case.estimator, PointwiseConstrainedClassifier)
+    wrong = (case.y[:2] + 1) % (case.y.max() + 1) if classifies else case.y[:2] + 1
+    every = {
+        "invariance": Invariance(bend, 0.2, gamma),
+        "monotonic": Monotonic(bend, gamma, label=int(case.y.max() == 1) if classifies else None),
+        "cases": RequiredCases(case.X[:2] + 1, wrong, 0.4, gamma),
+        "margin": RequiredCases(case.X[:2] + 1, wrong, gamma=gamma, margin=0.5),
+    }
+    return {name: every[name] for name in kind.split("+")}
+
+
+@pytest.mark.parametrize("gamma", [0.3, np.inf])
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+@pytest.mark.parametrize("kind", ["invariance", "monotonic", "cases", "invariance+cases"])
+def test_extra_constraints(kind, n_classes, gamma):
+    case = problem(n_classes, gamma=2.0)
+    case.estimator.constraints = constraints(case, kind, gamma if "+" not in kind else 3.0)
+    # A hard monotonic bound can hold a model constant, and then all its rows are active.
+    fitted = assert_matches(
+        case, multipliers=kind != "monotonic" or (np.isfinite(gamma) and not n_classes)
+    )
+    assert all(constraint.dual_coef_.any() for constraint in fitted.constraints_.values())
+
+
+@pytest.mark.parametrize("gamma", [0.05, np.inf])
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_cases_by_margin(n_classes, gamma):
+    case = problem(n_classes, gamma=2.0)
+    case.estimator.constraints = constraints(case, "margin", gamma)
+    assert assert_matches(case).constraints_["margin"].dual_coef_.any()
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
+def test_every_kind_of_constraint_at_once(loss):
+    case = problem(loss=loss, gamma=2.0)
+    steps = [Shift(1, 1.0), Shift(3, 0.5)]
+    case.estimator.constraints = {
+        "monotonic": Monotonic(steps),
+        "invariance": Invariance(Shift(0, 1.0), 0.5),
+        **constraints(case, "cases", 10.0),
+    }
+    assert assert_matches(case, multipliers=False).constraints_["monotonic"].dual_coef_.any()
+
+
+@pytest.mark.parametrize("gamma", [2.0, np.inf])
+@pytest.mark.parametrize("own_rows", [False, True])
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_stay_close(n_classes, own_rows, gamma):
+    case = problem(n_classes, gamma=gamma)
+    reference = (LogisticRegression() if n_classes else Ridge()).fit(case.X[:25], case.y[:25])
+    case.estimator.objective = StayClose(reference, 2 * case.X[::2] if own_rows else None)
+    assert_matches(case)
+
+
+@pytest.mark.parametrize("gamma", [1.5, np.inf])
+def test_total_variation(gamma):
+    x = np.random.default_rng(0).uniform(0.1, 0.9, 30)
+    estimator = PointwiseConstrainedRegressor(
+        0.1, gamma, loss="absolute_error", alpha=0, objective=TotalVariation()
+    )
+    assert_matches(Case(estimator, x[:, None], np.sin(x)), "HIGHS", multipliers=False)
+
+
+# Each of these once failed to converge, crawled, or overflowed.
+MENDED_SEEDS = [10, 12, 15, 18, 58, 87, 153, 158, 174, 181, 197, 199, 219, 223, 259, 262, 276, 405]
+
+
+@pytest.mark.parametrize("seed", MENDED_SEEDS)
+def test_problems_from_the_campaign(seed):
+    assert judge(random_case(seed)) in ("optimal", "optimal, oracle worse or failed", "infeasible")
