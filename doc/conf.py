@@ -36,3 +36,12 @@ html_title = project
 html_show_copyright = False
 html_show_sourcelink = False
 html_sidebars = {"index": [], "getting_started": [], "faq": []}
+
+
+def unlink_scikit_learn_labels(app, env, node, text):
+    """Keep the text of the links that the inherited `score` makes into scikit-learn's manual."""
+    return text if node["reftarget"] in ("accuracy_score", "r2_score") else None
+
+
+def setup(app):
+    app.connect("missing-reference", unlink_scikit_learn_labels)
