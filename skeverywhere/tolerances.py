@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from skeverywhere._core.checks import check_number
+from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._core.sample import Sample
 
 __all__ = ["Relative"]
@@ -60,7 +61,7 @@ def evaluate_tolerance(
         return check_number("tolerance", tolerance, infinite=True)
     if isinstance(tolerance, Relative) and sample.task.is_classification:
         raise ValueError("Relative is for regression. Give a number, or {class: number}.")
-    values = np.array(tolerance(sample.X, sample.y), dtype=np.float64)
+    values = np.array(unwrap_tensor(tolerance(sample.X, sample.y)), dtype=np.float64)
     if values.shape not in [(len(sample),), (len(sample), 1)]:
         raise ValueError(
             f"A tolerance function must return one number for each of the {len(sample)} rows; "

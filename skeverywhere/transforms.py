@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 
 from skeverywhere._core.checks import is_missing
+from skeverywhere._core.rows import column_names
 
 __all__ = ["Shift", "Swap"]
 
@@ -133,7 +134,7 @@ def _change_column(X: Any, column: str | int, change: Change) -> Any:
 
 
 def _change_frame(X: Any, column: str | int, change: Change) -> Any:
-    names = list(X.columns)
+    names = column_names(X)
     if column not in names and not isinstance(column, Integral):
         raise ValueError(f"There is no column {column!r}. The columns are {names}.")
     name = column if column in names else names[_position(int(column), len(names))]
@@ -142,6 +143,8 @@ def _change_frame(X: Any, column: str | int, change: Change) -> Any:
     if hasattr(type(X), "with_columns"):  # polars
         values = values.tolist() if values.dtype == object else values
         return X.with_columns(type(old)(name, values, nan_to_null=old.has_nulls()))
+    if hasattr(type(X), "set_column"):  # Arrow
+        return X.set_column(names.index(name), name, [values])
     result = X.copy()
     result[name] = _like_pandas_column(old, values)
     return result

@@ -53,8 +53,25 @@ class FailingLoss:
         return (output - y) ** 2
 
 
+class Stop:
+    """A scikit-learn callback that ends a fit at its first iteration."""
+
+    def setup(self, estimator, context): ...
+
+    def on_fit_task_begin(self, estimator, context): ...
+
+    def on_fit_task_end(self, estimator, context):
+        return True
+
+    def teardown(self, estimator, context): ...
+
+
 def failures(rank):
+    stopped = regressor()
+    if rank == 1 and hasattr(stopped, "set_callbacks"):
+        stopped.set_callbacks(Stop())
     return {
+        "stopped": (stopped, X, y, None),
         "bad rows": (regressor(), X * [1, np.nan][rank], y, None),
         "other columns": (regressor(), X[:, rank:], y, None),
         "during the solve": (regressor(loss=FailingLoss(rank)), X, y, None),

@@ -86,6 +86,15 @@ def test_constraints_on_the_columns_of_a_raw_table(frame, model):
     assert not fitted.constraints_["gain"].dual_coef_[::7].any()
 
 
+def test_a_network_meets_the_same_constraints():
+    table, labels = people(60)
+    model = fair_model(model=MLP(8), max_iter=5).fit(table, labels)
+    assert model.certificate_.status == "local"
+    logits = model.decision_function(table)
+    assert np.abs(model.decision_function(SWAP(table)) - logits).max() <= 0.1
+    assert (model.decision_function(Shift("gain", 1)(table)) <= logits).all()
+
+
 def test_held_out_rows_are_checked_by_name():
     table, labels = people()
     model = fair_model().set_params(constraints__sex__gamma=0.01, constraints__gain__gamma=0.01)

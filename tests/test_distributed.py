@@ -96,6 +96,12 @@ def test_a_rank_that_exits_does_not_leave_the_other_waiting(ranks):
     assert "timed out" not in str(ranks[0]["peer gone"]).lower()
 
 
+def test_a_callback_on_one_rank_stops_both(ranks):
+    pytest.importorskip("sklearn.callback")
+    for results in ranks:
+        assert "A callback stopped it" in str(results["stopped"])
+
+
 def test_refusals_reach_every_rank(ranks):
     for results in ranks:
         assert "different columns" in str(results["other columns"])

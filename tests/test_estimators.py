@@ -5,13 +5,16 @@ import pickle
 import numpy as np
 import pytest
 import sklearn
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.optimize import linprog
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
+from sklearn.ensemble import AdaBoostRegressor
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.feature_selection import RFECV, SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.gaussian_process.kernels import Matern
 from sklearn.kernel_ridge import KernelRidge
@@ -80,12 +83,15 @@ def test_a_wide_huber_loss_is_squared_error():
 
 @weights
 @pytest.mark.parametrize("side", ["both", "over", "under"])
-def test_auto_is_a_quantile_of_the_ordinary_errors(weight, side):
-    model = regressor("linear", "auto", tolerance_quantile=0.8, side=side).fit(X, y, weight)
+@pytest.mark.parametrize("level", [0.8, 0.83, 1])
+def test_auto_is_a_quantile_of_the_ordinary_errors(weight, side, level):
+    model = regressor("linear", "auto", tolerance_quantile=level, side=side).fit(X, y, weight)
     r = Ridge(1e-4 * total(weight) / 2).fit(X, y, weight).predict(X) - y
     errors = {"both": np.abs(r), "over": r, "under": -r}[side]
     errors = errors if weight is None else np.repeat(errors, weight.astype(int))
-    assert model.tolerance_ == pytest.approx(np.quantile(errors, 0.8, method="inverted_cdf"))
+    assert model.tolerance_ == pytest.approx(
+        np.quantile(errors, float(level), method="inverted_cdf")
+    )
 
 
 def test_auto_for_a_classifier_is_a_quantile_of_the_log_loss():
@@ -108,6 +114,7 @@ def test_a_bound_that_binds_no_row_gives_the_ordinary_fit(tolerance):
     ("tolerance", "expected"),
     [
         (np.float32(0.5), lambda X, y: 0.5),
+        (lambda X, y: torch.tensor(y).abs(), lambda X, y: np.abs(y)),
         (Relative(0.3), lambda X, y: 0.3 * np.abs(y)),
         (Relative(0.3, minimum=0.5), lambda X, y: np.maximum(0.3 * np.abs(y), 0.5)),
         (lambda X, y: np.abs(X[:, :1]), lambda X, y: np.abs(X[:, 0])),
@@ -223,6 +230,15 @@ def test_a_step_may_decline_the_weights_or_be_frozen():
     assert_allclose(model.preprocessor_[0].mean_, X.mean(axis=0) + 1)
     expected = np.average(frozen[0].transform(X), axis=0, weights=WEIGHT)
     assert_allclose(model.preprocessor_[1].mean_, expected)
+
+
+@pytest.mark.parametrize(
+    "selector", [RFECV(Ridge(), cv=2), SelectFromModel(AdaBoostRegressor(random_state=0))]
+)
+def test_weights_that_cannot_be_routed_are_not_dropped_in_silence(selector):
+    with pytest.warns(UserWarning, match="fitted without sample_weight"):
+        model = regressor(preprocessor=selector).fit(X, y, WEIGHT)
+    assert_array_equal(model.preprocessor_.get_support(), clone(selector).fit(X, y).get_support())
 
 
 def test_a_preprocessor_is_a_pipeline_step():

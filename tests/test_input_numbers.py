@@ -109,6 +109,12 @@ def test_the_units_of_the_target_do_not_matter(kind, scale):
     assert_allclose(model.predict(X) / scale, regressor(kind).fit(X, target).predict(X), atol=1e-2)
 
 
+@pytest.mark.parametrize("kind", ["linear", "kernel", "lbfgs", "mlp"])
+def test_columns_whose_squares_overflow_are_refused(kind):
+    with pytest.raises(ValueError, match="Scale the columns"):
+        regressor(kind).fit(1e200 * X, y)
+
+
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_targets_whose_squares_leave_float64_are_refused(scale):
     with pytest.raises(ValueError, match="Change its units"):

@@ -275,6 +275,7 @@ def test_bad_labels_are_refused(tolerance, labels, weight, message):
         ("alpha", np.inf, "finite"),
         ("tolerance_quantile", 95, "at most 1"),
         ("tolerance", 0, "tolerance of 0"),
+        ("tolerance", 1e-200, "tolerance of 0"),
         ("tolerance", Relative(0.1), "tolerance of 0"),
         ("tolerance", Relative(-1), "fraction of Relative"),
         ("tolerance", {0: 1.0}, "for classifiers"),

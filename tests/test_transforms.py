@@ -6,6 +6,7 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
@@ -26,6 +27,7 @@ CONTAINERS = {
     "arrow": lambda table: pd.DataFrame(table, columns=list("abc"), dtype="int64[pyarrow]"),
     "category": lambda table: pd.DataFrame(table, columns=list("abc"), dtype="category"),
     "polars": lambda table: pl.DataFrame(table, schema=list("abc")),
+    "arrow table": lambda table: pa.table(list(table.T), names=list("abc")),
 }
 
 

@@ -46,6 +46,11 @@ def unwrap_tensor(values: Any) -> Any:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
+def column_names(frame: Any) -> list[Any]:
+    """Return the names of a data frame's columns. An Arrow table's `columns` are its data."""
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+
+
 def is_numeric_array(values: Any, ndim: int) -> bool:
     """Say whether input needs no conversion. `check_array` is slow to agree, for a small fit."""
     if type(values) not in (np.ndarray, np.memmap):
@@ -53,12 +58,20 @@ def is_numeric_array(values: Any, ndim: int) -> bool:
     return values.ndim == ndim and values.size > 0 and values.dtype in NUMERIC_TYPES
 
 
+def check_finite(values: np.ndarray, name: str) -> None:
+    """Refuse NaN and infinities. One sum clears most input, and scikit-learn words the rest."""
+    if values.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            if not np.isfinite(values.sum()):
+                assert_all_finite(values, input_name=name)
+
+
 def numeric_targets(y: Any) -> np.ndarray:
     """Return regression targets as a finite float64 array, with one or two dimensions."""
     if not is_numeric_array(y, 1):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
     y = np.asarray(y, dtype=np.float64)
-    assert_all_finite(y, input_name="y")
+    check_finite(y, "y")
     return y
 
 
@@ -144,7 +157,7 @@ class SparseRows(Rows):
 def numeric_rows(X: Any, *, allow_nd: bool = False) -> DenseRows | SparseRows:
     """Check that `X` is a finite numeric matrix and wrap it, without a copy where possible."""
     if is_numeric_array(X, 2):
-        assert_all_finite(X, input_name="X")
+        check_finite(X, "X")
         return DenseRows(np.asarray(X))
     X = check_array(X, accept_sparse="csr", dtype=NUMERIC_TYPES, allow_nd=allow_nd, input_name="X")
     if not sparse.issparse(X):

@@ -17,7 +17,7 @@ from skeverywhere._core.checks import check_choice
 from skeverywhere._core.group import Group, ProcessGroup
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.problem import Function, Solution, output_cache
-from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._core.rows import is_numeric_array, unwrap_tensor
 from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
 from skeverywhere._core.tasks import Task
 from skeverywhere._estimators import storage
@@ -62,6 +62,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
     _encoder: Encoder
     _task: Task
     _requirements: Requirements
+    _sample_weight: np.ndarray | None
     _resume: tuple[str, dict[Any, np.ndarray]] | None  # Multipliers, and a digest of their rows.
 
     @abstractmethod
@@ -193,7 +194,9 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         if reset:
             self.__dict__.pop("n_features_in_", None)
             self.__dict__.pop("feature_names_in_", None)
-        if model._is_tabular:
+        if model._is_tabular and reset and is_numeric_array(X, 2):
+            self.n_features_in_ = X.shape[1]  # An array has no names to look for.
+        elif model._is_tabular:
             validate_data(self, X, reset=reset, skip_check_array=True)
         return X
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils import assert_all_finite
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,7 +13,7 @@ from skeverywhere._core.checks import is_function, is_missing
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss, log_probabilities
-from skeverywhere._core.rows import class_labels
+from skeverywhere._core.rows import check_finite, class_labels
 from skeverywhere._core.tasks import Classification, Task
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
@@ -194,7 +193,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
             raise ValueError("y has missing labels, such as None or NaN. Drop those rows.")
         if len({isinstance(label, str) for label in labels}) > 1:
             raise ValueError("y mixes strings and numbers. Convert the labels to one type.")
-        assert_all_finite(y, input_name="y")
+        check_finite(y, "y")
         # A few small integers are certainly classes, and the check would sort them twice.
         if not (y.dtype.kind in "biu" and len(y) and int(y.max()) - int(y.min()) < 10):
             check_classification_targets(y)

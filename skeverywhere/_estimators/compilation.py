@@ -18,6 +18,7 @@ from skeverywhere.objectives import Objective
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
 BOUND = (ERROR_BOUND, 0)
+NEGLIGIBLE = 1e-80  # Below the rounding errors of the smallest targets that a fit accepts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ def check_constraints(
 
 
 def _refuse_hard_zero(tolerance: float | np.ndarray, gamma: float) -> None:
-    if math.isinf(gamma) and np.any(tolerance == 0):
+    if math.isinf(gamma) and np.any(tolerance < NEGLIGIBLE):
         raise ValueError(
             "A tolerance of 0 cannot be met exactly in floating point, as gamma=np.inf demands. "
             "Give every row a small positive tolerance, or use a finite gamma."

@@ -1,17 +1,19 @@
 """The one way from raw rows to a model's inputs."""
 
 import copy
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import Rows
+from skeverywhere._core.rows import Rows, column_names
 from skeverywhere._core.sklearn_private import own_requests
 from skeverywhere._estimators.validation import raw_rows
 from skeverywhere.models.base import Model
@@ -70,9 +72,7 @@ def _layout(X: Any, model: Model) -> str:
     if not model._is_tabular:
         return "records"
     if hasattr(X, "columns"):
-        # An Arrow table's `columns` are its data.
-        names = X.column_names if hasattr(type(X), "column_names") else X.columns
-        return f"a DataFrame with the columns {list(names)}"
+        return f"a DataFrame with the columns {column_names(X)}"
     shape = X.shape if hasattr(X, "shape") else (len(X), *np.shape(X[0] if len(X) else 0))
     return f"an array with rows of shape {shape[1:]}"
 
@@ -94,9 +94,16 @@ def _fit_clone(transformer: Any, X: Any, y: np.ndarray, sample_weight: np.ndarra
     with config_context(enable_metadata_routing=True):
         steps = [step for step in fresh.get_params().values() if id(step) not in shared]
         n_takers = sum(map(_request_weights, steps))
-        if n_takers and get_routing_for_object(fresh).consumes("fit", ["sample_weight"]):
-            return fresh.fit(X, y, sample_weight=sample_weight)
-    return fresh.fit(X, y)
+        try:
+            if n_takers and get_routing_for_object(fresh).consumes("fit", ["sample_weight"]):
+                return fresh.fit(X, y, sample_weight=sample_weight)
+        except (NotImplementedError, UnsetMetadataPassedError) as error:
+            warnings.warn(
+                "The preprocessor is fitted without sample_weight, which scikit-learn cannot route "
+                f"through it: {error}",
+                stacklevel=5,
+            )
+    return clone(transformer).fit(X, y)
 
 
 def _request_weights(step: Any) -> bool:

@@ -150,17 +150,17 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
 
     def _fit_task(self, y: np.ndarray, weight: torch.Tensor, group: Group) -> Task:
         loss = self._row_loss()
-        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
-        if len(mean) > 1 and not (self._takes_several_targets() and self.side == "both"):
-            raise ValueError(
-                f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
-                "callable, and side='both'. Otherwise use MultiOutputRegressor."
-            )
         size = group.largest(float(max(y.max(), -y.min())))
         if size and not 1 / LARGEST_TARGET <= size <= LARGEST_TARGET:
             raise ValueError(
                 f"y is of size {size:.1e}, and its errors cannot be squared safely in float64. "
                 "Change its units."
+            )
+        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
+        if len(mean) > 1 and not (self._takes_several_targets() and self.side == "both"):
+            raise ValueError(
+                f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
+                "callable, and side='both'. Otherwise use MultiOutputRegressor."
             )
         return Regression(
             loss, mean, math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0

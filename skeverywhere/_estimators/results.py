@@ -1,5 +1,6 @@
 """From a solution to the attributes of a fitted estimator."""
 
+import copy
 import math
 import warnings
 from dataclasses import replace
@@ -60,6 +61,7 @@ def fitted_attributes(
         "constraints_": constraints,
         "certificate_": certificate,
         "n_iter_": max(solution.n_iter, 1),
+        "_sample_weight": copy.copy(training.given_weights),  # Multipliers are per unit of weight.
     }
 
 

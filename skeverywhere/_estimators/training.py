@@ -58,7 +58,7 @@ class Training:
         X = estimator._check_rows(X, self.model, estimator.preprocessor, reset=True)
         y = estimator._check_targets(y)
         check_lengths(num_samples(X), y)
-        sample_weight = check_weights(sample_weight, y)
+        self.given_weights = sample_weight = check_weights(sample_weight, y)
         weight, total_weight = normalized_weights(sample_weight, len(y), group)
         self.task = task = estimator._fit_task(y, weight, group)
         self.bounded_loss = estimator._bounded_loss(task)
@@ -186,9 +186,8 @@ class Training:
                 (errors, np.ones(len(errors)) if weights is None else weights)
             )
             errors, weights = map(np.concatenate, zip(*shards, strict=True))
-        level = self.estimator.tolerance_quantile
-        quantile = np.quantile(errors, level, weights=weights, method="inverted_cdf")
-        return max(float(quantile), self._rounding_floor(ordinary.function))
+        quantile = _quantile(errors, float(self.estimator.tolerance_quantile), weights)
+        return max(quantile, self._rounding_floor(ordinary.function))
 
     def _rounding_floor(self, function: Function) -> float:
         """Return a tolerance above the rounding errors that even a perfect fit leaves."""
@@ -206,6 +205,16 @@ class Training:
             found = self.positions(key, index, problem)
             positions[key[0]] = np.union1d(positions.get(key[0], found), found)
         return conflicts.infeasibility_error(conflict, positions, tolerance, auto)
+
+
+def _quantile(values: np.ndarray, level: float, weights: np.ndarray | None) -> float:
+    """Return the smallest value with at least `level` of the weight at or below it."""
+    if weights is None:
+        rank = max(math.ceil(level * len(values)) - 1, 0)
+        return float(np.partition(values, rank)[rank])
+    order = np.argsort(values)
+    below = np.cumsum(weights[order])
+    return float(values[order[np.searchsorted(below, level * below[-1])]])
 
 
 def _draw_seed(random_state: Any) -> int:

@@ -36,4 +36,7 @@ def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray
         variance = torch.zeros_like(mean)
         for block in blocks(len(rows), len(mean)):
             variance += weight[block].contiguous() @ (rows.take(block, CPU) - mean).square_()
-    return mean.numpy(), group.sum(variance).numpy()
+    variance = group.sum(variance)
+    if not variance.isfinite().all():
+        raise ValueError("X has values too large to square in float64. Scale the columns.")
+    return mean.numpy(), variance.numpy()
