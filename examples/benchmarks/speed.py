@@ -188,7 +188,8 @@ def _against_rehline(X, y, alpha, device):
     )
     print(
         f"100,000x50, alpha {alpha:g}: {we:.3f} s; ReHLine {they:.2f} s, "
-        f"converged {peer.converged_}; {they / we:.0f}x faster; its objective differs by {difference:+.0e}"
+        f"converged {peer.converged_}; {they / we:.0f}x faster; "
+        f"its objective differs by {difference:+.0e}"
     )
 
 

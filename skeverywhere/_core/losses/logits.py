@@ -17,7 +17,7 @@ from skeverywhere._core.losses.base import (
     row_sum,
 )
 
-RESOLUTION = 1e-15
+RESOLUTION = 2e-15
 
 
 def log_probabilities(z: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from skeverywhere.solvers.newton.program import Iterate, Program
 from skeverywhere.solvers.newton.schedule import Schedule, Start
 from skeverywhere.solvers.newton.systems import System
 
-INEXACTNESS = 0.3  # The descent that a subproblem may leave, against the next update's gain.
+INEXACTNESS = 0.1  # The descent that a subproblem may leave, against the next update's gain.
 PATIENCE = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
 MAX_UPDATES, MAX_UPDATES_AT_LIMIT = 100, 12
 
@@ -152,7 +152,8 @@ def _record(line: Line, step: Step) -> dict[str, float]:
     primal, complementarity, _ = step.iterate.progress
     return {
         "objective": primal,
-        "gap": complementarity + step.remaining,  # An estimate; the certificate's is proved.
+        "gap": complementarity
+        + min(step.remaining, line.decrement),  # An estimate; the certificate's is proved.
         "step_size": step.length,
         "n_active": line.direction.n_active,
     }

@@ -64,6 +64,9 @@ class Pull(NamedTuple):
     multipliers: Tensor  # λ
     stiffness: float  # ρ
     offset: Tensor  # λ − ρ·c, for the threshold c that is aimed at.
+    # An update throws most active rows out of their narrower band, and Newton's method would have
+    # to find them again one by one. For one step, these rows count as active and go unclipped.
+    held: Tensor | None = None
 
 
 class Point(ABC):
@@ -78,6 +81,10 @@ class Point(ABC):
     @abstractmethod
     def slopes(self) -> Tensor:
         """Return the gradient in the outputs, weights included."""
+
+    def active_rows(self) -> Tensor | None:
+        """Return the rows that are worth holding through a multiplier update."""
+        return None
 
     @abstractmethod
     def curvature(self) -> Curvature | None:
@@ -121,15 +128,22 @@ class SmoothPoint(Point):
 
     def __init__(self, envelope: SmoothEnvelope, z: Tensor, pull: Pull | None) -> None:
         self.envelope, self.z, self.pull, self.multipliers = envelope, z, pull, None
+        self._active: Tensor | None = None
+        self._unclipped: Tensor | None = None
         self.loss, self._gradient, self._curvature = envelope.loss.expand(z, envelope.target)
         if pull is not None:
             self.multipliers = pull.offset.add(self.loss, alpha=pull.stiffness)
+            self._active = pull.held
+            if pull.held is not None:
+                self._unclipped = self.multipliers.index_select(0, pull.held)
             self.multipliers.clamp_(0, envelope.gamma)
         self._force = self._weighted(self.multipliers)
-        self._active: Tensor | None = None
 
     def slopes(self) -> Tensor:
-        return self._force * self._gradient
+        if self._unclipped is None or self.multipliers is None:
+            return self._force * self._gradient
+        multipliers = self.multipliers.index_copy(0, self.active_rows(), self._unclipped)
+        return self._weighted(multipliers) * self._gradient
 
     def _weighted(self, multipliers: Tensor | None) -> Tensor:
         """Return weight·(cost + μ), the factor on each row's loss in the Lagrangian."""
@@ -140,7 +154,7 @@ class SmoothPoint(Point):
             return torch.addcmul(weight, weight, multipliers)
         return (multipliers + cost).mul_(weight)
 
-    def _active_rows(self) -> Tensor:
+    def active_rows(self) -> Tensor:
         if self._active is None and self.multipliers is not None:
             mu = self.multipliers.ravel()
             self._active = ((mu > 0) & (mu < self.envelope.gamma)).nonzero().ravel()
@@ -153,7 +167,7 @@ class SmoothPoint(Point):
     def spikes(self) -> Spikes | None:
         if self.pull is None:
             return None
-        index = self._active_rows()
+        index = self.active_rows()
         root = self.envelope.weight.index_select(0, index).mul_(self.pull.stiffness).sqrt_()
         return Spikes(index, self._gradient.index_select(0, index).mul_(root))
 
@@ -167,9 +181,9 @@ class SmoothPoint(Point):
         change, multipliers = curvature.times(dz), self.multipliers
         if self.pull is not None and multipliers is not None:
             # Active rows move their multiplier. What the clip takes off is left to the tilt.
-            index, multipliers = self._active_rows(), multipliers.clone()
+            index, multipliers = self.active_rows(), multipliers.clone()
             rise = row_sum(gradient[index] * dz[index]).mul_(self.pull.stiffness)
-            wanted = rise.add_(multipliers[index])
+            wanted = rise.add_(multipliers[index] if self._unclipped is None else self._unclipped)
             multipliers[index] = allowed = wanted.clamp(0, envelope.gamma)
             change[index] += envelope.weight[index] * (wanted - allowed) * gradient[index]
         force = self._weighted(multipliers)

@@ -13,7 +13,7 @@ from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.program import Iterate
 from skeverywhere.solvers.newton.systems import Direction
 
-ACCEPTED_SLOPE = 0.1
+ACCEPTED_SLOPE = 0.25
 MAX_TRIALS = 40
 
 
@@ -37,11 +37,9 @@ class Step(NamedTuple):
 
 def line_search(start: Iterate, line: Line) -> Step:
     """Return a point near the minimum of the convex objective along the line."""
-    program, pulls = start.program, start.pulls
+    program, decrement = start.program, line.decrement
+    pulls = [pull and pull._replace(held=None) for pull in start.pulls]
     changes = [line.outputs[part.source] for part in program.parts]
-    if not line.decrement > 0:
-        return Step(start, 0.0, 0.0)
-    start.release()
     penalty_slope = dot(start.penalty[1], line.theta)
     penalty_bend = dot(program.penalty.times(line.theta), line.theta)
 
@@ -51,18 +49,27 @@ def line_search(start: Iterate, line: Line) -> Step:
 
     def slope_at(trial: Iterate, length: float) -> float:
         rows = sum(dot(point.slopes(), dz) for point, dz in zip(trial.points, changes, strict=True))
-        return (program.group.total(rows) + penalty_slope + length * penalty_bend) / line.decrement
+        return (program.group.total(rows) + penalty_slope + length * penalty_bend) / decrement
 
     def bend_at(trial: Iterate) -> float:
         rows = sum(point.bend(dz) for point, dz in zip(trial.points, changes, strict=True))
-        return (program.group.total(rows) + penalty_bend) / line.decrement
+        return (program.group.total(rows) + penalty_bend) / decrement
+
+    if not decrement > 0:
+        return Step(move(0.0), 0.0, 0.0)
+    start.release()
+    if any(pull is not None and pull.held is not None for pull in start.pulls):
+        # The direction came from a model with held rows, and may not descend on the objective.
+        decrement *= -slope_at(program.at(start.theta, pulls, start.outputs), 0.0)
+        if not decrement > 0:
+            return Step(move(0.0), 0.0, math.inf)
 
     length, low, high, high_slope = 1.0, 0.0, math.inf, math.inf
     for n_trials in range(MAX_TRIALS):
         trial = move(length)
         slope = slope_at(trial, length)  # As a fraction of the first.
         # After a full step, the slope that is left tells how good the quadratic model was.
-        remaining = line.decrement * (abs(slope) if n_trials == 0 else 0.5)
+        remaining = decrement * (abs(slope) if n_trials == 0 else 0.5)
         if -ACCEPTED_SLOPE <= slope <= (1e-2 if n_trials == 0 else 0.0):
             return Step(trial, length, remaining)
         bend = bend_at(trial)
@@ -78,7 +85,7 @@ def line_search(start: Iterate, line: Line) -> Step:
             break
         newton = length - slope / bend if bend > 0 else math.nan
         length = _next_length(newton, low, high, high_slope, n_trials)
-    return Step(move(low), low, line.decrement / 2 if low else 0.0)
+    return Step(move(low), low, decrement / 2 if low else 0.0)
 
 
 def _next_length(newton: float, low: float, high: float, high_slope: float, n_trials: int) -> float:

@@ -82,15 +82,18 @@ class Hinge:
         active = total.masked_fill(total >= self.part.envelope.gamma, 0.0)
         return self._mean(active.mul_(self._size)) * self._total_weight
 
-    def stiffen(self, loss: Tensor, multipliers: Tensor, growth: float) -> None:
-        """Multiply the stiffness by `growth`, up to where rounding would swamp the multipliers."""
+    def stiffen(self, loss: Tensor, multipliers: Tensor, growth: float, strength: float) -> None:
+        """Multiply the stiffness by `growth`, up to where it would swamp the other curvature.
+
+        `strength` is below 1 where the objective, and with it that curvature, has all but vanished.
+        """
         if self._scale > self._least_scale:  # The losses may have shrunk.
             scale = min(self._scale, max(self._least_scale, self._mean(loss.abs())))
             growth, self._scale = growth * self._scale / scale, scale
         self.stiffness *= growth
         self.at_limit = False
-        if self.sharpness > GREATEST_SHARPNESS:
-            largest = max(self._force, self._group.largest(multipliers.max().item()))
+        if self.sharpness > GREATEST_SHARPNESS * strength:
+            largest = max(strength * self._force, self._group.largest(multipliers.max().item()))
             limit = GREATEST_SHARPNESS * largest / self._scale
             self.stiffness, self.at_limit = min(self.stiffness, limit), self.stiffness >= limit
 
@@ -154,11 +157,12 @@ class Schedule:
             self._margin = min(max(budget, 1e-300), LARGEST_MARGIN)
             for hinge in self._hinges.values():
                 hinge.allow_for(noise)
+        growth = 16 if n_steps <= 1 else 6 if n_steps <= 4 else 2
+        strength = min(1.0, max(1e2 * primal / self._program.space.unit, 1e-9))
         for position, hinge, loss, multipliers in states:
-            hinge.stiffen(
-                loss, multipliers, growth=10 if n_steps <= 1 else 4 if n_steps <= 4 else 2
-            )
-            pulls[position] = hinge.pull(multipliers, self._margin)
+            hinge.stiffen(loss, multipliers, growth, strength)
+            held = iterate.points[position].active_rows()
+            pulls[position] = hinge.pull(multipliers, self._margin)._replace(held=held)
         self.n_updates += 1
         self.n_at_limit += all(hinge.at_limit for hinge in self._hinges.values())
         return self._program.at(iterate.theta, pulls, iterate.outputs)
