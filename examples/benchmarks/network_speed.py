@@ -6,7 +6,7 @@ Time a constrained network fit against a plain torch loop and against Cooper.
 
 All train a 64×64 perceptron on batches of 128 with fused Adam, in turn, in one process::
 
-    python examples/benchmarks/network_speed.py [--device cuda]
+    python examples/benchmarks/network_speed.py [--device cuda] [--cpu-time]
 """
 
 import argparse
@@ -152,4 +152,6 @@ def main(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
-    main(parser.parse_args().device)
+    parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
+    arguments = parser.parse_args()
+    main(arguments.device, clock=time.process_time if arguments.cpu_time else time.perf_counter)

@@ -44,9 +44,9 @@ class Adam(Solver):
         Whether to start afresh after the ordinary fit behind `tolerance="auto"`, as the paper
         does. By default, training continues from that fit.
     validation : float or tuple (X, y), default=None
-        A fraction of the training rows to hold out, or raw rows of your own. The model of the best
-        epoch after the warm-up is kept. Held-out training rows have multipliers of zero, and still
-        count in the certificate.
+        A fraction of the training rows to hold out, or raw rows of your own. The model and the
+        multipliers of the best epoch after the warm-up are kept. Held-out training rows have
+        multipliers of zero, and still count in the certificate.
     criterion : {"objective", "loss", "accuracy"}, default="objective"
         What is measured on the validation rows. "objective" is the mean loss plus, for a finite
         gamma, gamma times the mean excess over the tolerance.

@@ -103,10 +103,11 @@ class TrainableNetwork(Trainable):
         norms = [weight.detach().to(self.dtype).square().sum() for weight in self._weights]
         return self._alpha / 2 * float(sum(norms))
 
+    @torch.no_grad()
     def add_penalty_gradient(self) -> None:
         for weight in self._weights if self._alpha else ():
             if weight.grad is not None:
-                weight.grad.add_(weight.detach(), alpha=self._alpha)
+                weight.grad.add_(weight, alpha=self._alpha)
 
     def state(self) -> list[Tensor]:
         return [*self.parameters, *self._module.buffers()]
