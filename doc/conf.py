@@ -1,4 +1,7 @@
-"""Sphinx settings. The build needs no network."""
+"""Sphinx settings. Neither building the site nor reading it needs a network."""
+
+from docutils import nodes
+from docutils.utils.math.latex2mathml import tex2mathml
 
 import skeverywhere
 
@@ -14,6 +17,8 @@ extensions = [
 templates_path = ["_templates"]
 exclude_patterns = ["_build", "_templates"]
 default_role = "literal"
+smartquotes = False  # Docstrings quote the values of parameters.
+toc_object_entries_show_parents = "hide"
 
 autodoc_typehints = "none"  # The docstrings give the types.
 numpydoc_show_class_members = False
@@ -25,7 +30,7 @@ sphinx_gallery_conf = {
         f"../examples/{folder}" for folder in ("first_steps", "applications", "paper", "benchmarks")
     ],
     "within_subsection_order": "FileNameSortKey",
-    "filename_pattern": "/plot_",  # The others need outside data, a download or a long run.
+    "filename_pattern": "/(plot_|demo)",  # The others need outside data, a download or a long run.
     "ignore_pattern": r"/(tables|flora_bench)\.py",  # Modules that the examples import.
     "download_all_examples": False,
     "write_computation_times": False,
@@ -33,9 +38,18 @@ sphinx_gallery_conf = {
 
 html_theme = "pydata_sphinx_theme"
 html_title = project
+html_static_path = ["_static"]
+html_css_files = ["custom.css"]
+html_math_renderer = "mathml"
 html_show_copyright = False
 html_show_sourcelink = False
 html_sidebars = {"index": [], "getting_started": [], "faq": []}
+
+
+def write_mathml(translator, node):
+    """Write a formula as MathML, which browsers draw themselves. MathJax would be a download."""
+    translator.body.append(tex2mathml(node.astext(), as_block=isinstance(node, nodes.math_block)))
+    raise nodes.SkipNode
 
 
 def unlink_scikit_learn_labels(app, env, node, text):
@@ -44,4 +58,5 @@ def unlink_scikit_learn_labels(app, env, node, text):
 
 
 def setup(app):
+    app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))
     app.connect("missing-reference", unlink_scikit_learn_labels)

@@ -66,7 +66,8 @@ def generalization_bound(
     This is Theorem 2 with the rate of eq. 54. It bounds the distance between the best objective on
     the training rows and the best on the population, among linear models within `model_norm`. The
     rows must be independent and equally weighted, and the three limits chosen without them. It is
-    seldom small enough to use: see :ref:`guarantees`, and prefer :func:`violation_bound`.
+    seldom small enough to use: see :ref:`guarantees`, and prefer
+    :func:`~skeverywhere.violation_bound`.
 
     Parameters
     ----------

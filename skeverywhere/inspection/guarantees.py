@@ -18,7 +18,7 @@ MOST_ROWS = 10**15
 
 @dataclass(frozen=True)
 class ViolationBound:
-    """The result of :func:`violation_bound`. `print` gives it as a sentence.
+    """The result of :func:`~skeverywhere.violation_bound`. `print` gives it as a sentence.
 
     Attributes
     ----------
@@ -95,7 +95,7 @@ def violation_bound(
 
     See Also
     --------
-    held_out_rows_needed : How many rows a wanted bound takes.
+    skeverywhere.inspection.held_out_rows_needed : How many rows a wanted bound takes.
 
     Examples
     --------
@@ -118,7 +118,7 @@ def violation_bound(
 def held_out_rows_needed(
     upper_bound: float, confidence: float = 0.95, *, violation_rate: float = 0.0
 ) -> int:
-    """Return how many held-out rows :func:`violation_bound` needs to reach a wanted bound.
+    """Return how many held-out rows :func:`~skeverywhere.violation_bound` needs for a bound.
 
     Parameters
     ----------

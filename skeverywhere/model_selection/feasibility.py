@@ -23,7 +23,7 @@ SEPARATING_TRIAL = 0.5
 
 
 class SmallestTolerance(float):
-    """The number that :func:`smallest_tolerance` returns, with the rows that set it.
+    """The number that :func:`~skeverywhere.smallest_tolerance` returns, with the rows that set it.
 
     Attributes
     ----------
