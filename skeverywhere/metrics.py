@@ -361,9 +361,12 @@ def row_violations(
 
 def tail_mean(values: np.ndarray, fraction: float, sample_weight: ArrayLike | None = None) -> float:
     """Return the mean of the largest values, up to a fraction of the total weight."""
-    order = np.argsort(values)[::-1]
-    weight = _weights(sample_weight, values)[order]
+    weight = _weights(sample_weight, values)
     budget = _check_fraction(fraction) * weight.sum()
+    if sample_weight is None and budget + 1 < len(values):  # Only the tail needs sorting.
+        values = np.partition(values, -int(budget) - 1)[-int(budget) - 1 :]
+    order = np.argsort(values)[::-1]
+    weight = weight[order]
     spent = np.concatenate([[0.0], weight[:-1].cumsum()])
     return _mean(values[order], np.clip(budget - spent, 0.0, weight))
 

@@ -92,7 +92,7 @@ def test_the_summary_gives_each_groups_shares(model, groups):
 
 def test_the_summary_counts_weights_as_copies():
     model, copies = PointwiseConstrainedRegressor(90), np.arange(len(y)).repeat(WEIGHT)
-    weighted = group_summary(model.fit(X, y, WEIGHT), X, y, groups="sex", sample_weight=WEIGHT)
+    weighted = group_summary(model.fit(X, y, WEIGHT), X, y, groups="sex")
     data = X.iloc[copies], y.iloc[copies]
     repeated = group_summary(model.fit(*data), *data, groups="sex")
     pd.testing.assert_frame_equal(weighted.iloc[:, 1:], repeated.iloc[:, 1:], rtol=1e-3)
@@ -130,7 +130,7 @@ def test_sensitivity_predicts_small_changes_and_bounds_large_ones(model, data, r
     def changes(by):
         refit = clone(model).set_params(tolerance=lambda X, y: model.tolerance + by * chosen)
         actual = refit.fit(*data, weight).certificate_.primal - model.certificate_.primal
-        return sensitivity(model, by, rows=rows, sample_weight=weight), actual
+        return sensitivity(model, by, rows=rows), actual
 
     predicted, actual = changes(-1e-5 * model.tolerance)
     assert predicted == pytest.approx(actual, rel=0.01)

@@ -7,7 +7,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 
-def _descend(estimator: Any) -> tuple[list[Any], Any]:
+def innermost(estimator: Any) -> tuple[list[Any], Any]:
     """Return the transformers on the way in, and the innermost estimator."""
     transformers = []
     while True:
@@ -25,11 +25,11 @@ def _descend(estimator: Any) -> tuple[list[Any], Any]:
 def is_constrained(estimator: Any) -> bool:
     """Say whether `unwrap` would find one of our estimators."""
     # By its method, since the estimators' own classes come later in the order of imports.
-    return hasattr(_descend(estimator)[1], "_measure")
+    return hasattr(innermost(estimator)[1], "_measure")
 
 
 def _locate(estimator: Any) -> tuple[list[Any], Any]:
-    transformers, inner = _descend(estimator)
+    transformers, inner = innermost(estimator)
     if not is_constrained(inner):
         hint = " Fit the search first, with refit set." if hasattr(inner, "refit") else ""
         raise TypeError(

@@ -226,6 +226,8 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
                     error.numpy(), tolerance, loss.numpy(), violations(term, outputs)
                 )
             )
+        if len(parts) == 1:
+            return Measures(*map(np.array, parts[0]))
         table = np.array(parts)
         with np.errstate(invalid="ignore"):  # An infinite error on a free row.
             worst = (table[:, 0] - table[:, 1]).argmax(axis=0)

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.unwrap import unwrap
-from skeverywhere._estimators.validation import check_weights
 
 
 def sensitivity(
@@ -16,7 +15,6 @@ def sensitivity(
     by: ArrayLike,
     *,
     rows: ArrayLike | None = None,
-    sample_weight: ArrayLike | None = None,
 ) -> float:
     """Predict how the objective would change if the tolerance were loosened.
 
@@ -32,8 +30,6 @@ def sensitivity(
         What to add to the tolerance, in its own units. A negative amount tightens it.
     rows : array-like of bool or int, default=None
         The training rows to loosen, as a mask or as positions. None means all.
-    sample_weight : array-like of shape (n_samples,), default=None
-        The weights that `fit` was given.
 
     Returns
     -------
@@ -52,7 +48,7 @@ def sensitivity(
     inner, _ = unwrap(estimator)
     check_is_fitted(inner)
     dual = inner.dual_coef_
-    weight = check_weights(sample_weight, dual)
+    weight = inner._sample_weight
     mass = dual / len(dual) if weight is None else dual * weight / weight.sum()
 
     tolerance = np.broadcast_to(inner.tolerance_, dual.shape)

@@ -9,7 +9,7 @@ from sklearn.utils import _safe_indexing, indexable
 
 from skeverywhere._core.unwrap import unwrap
 from skeverywhere._estimators.base import Measures
-from skeverywhere._estimators.validation import check_weights
+from skeverywhere.constraints import RequiredCases
 from skeverywhere.inspection._extras import require
 
 if TYPE_CHECKING:
@@ -85,7 +85,6 @@ def group_summary(
     y: ArrayLike | None = None,
     *,
     groups: Any,
-    sample_weight: ArrayLike | None = None,
     constraint: str | None = None,
 ) -> "pandas.DataFrame":
     """Set each group's share of the multipliers against its share of the training rows.
@@ -100,8 +99,6 @@ def group_summary(
     groups : str, int, callable or array-like of shape (n_samples,)
         A column of `X` by name or position, a function from `X` to one label per row, or the
         labels themselves, in the rows' order. Missing labels form a group of their own.
-    sample_weight : array-like of shape (n_samples,), default=None
-        The weights that `fit` was given.
     constraint : str, default=None
         As in :func:`row_report`.
 
@@ -128,8 +125,10 @@ def group_summary(
     pd = require("pandas", "group_summary")
     report = row_report(estimator, X, y, constraint=constraint).reset_index(drop=True)
     labels = per_row_values(groups, X, len(report), "groups")
-    weight = check_weights(sample_weight, report["error"].to_numpy())
-    weight = np.ones(len(report)) if weight is None else weight
+    inner, _ = unwrap(estimator)
+    own_rows = isinstance(inner._requirements.constraints.get(constraint), RequiredCases)
+    weight = inner._sample_weight
+    weight = np.ones(len(report)) if weight is None or own_rows else weight
     totals = (
         pd.DataFrame(
             {

@@ -13,7 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.rows import as_tensor
-from skeverywhere._core.unwrap import _descend
+from skeverywhere._core.unwrap import innermost
 from skeverywhere._estimators.validation import check_bound
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.metrics import tail_mean
@@ -214,7 +214,7 @@ def _column(values: list[Any]) -> np.ndarray:
 
 def _preprocess(estimator: Any, train: Data, test: Data | None = None) -> tuple[Any, Data, Data]:
     """Fit copies of a pipeline's earlier steps, and return what its last step would see."""
-    transformers, inner = _descend(estimator)
+    transformers, inner = innermost(estimator)
     if transformers:
         head = Pipeline([(str(i), clone(step)) for i, step in enumerate(transformers)])
         train = train._replace(X=head.fit_transform(train.X, train.y))

@@ -61,7 +61,6 @@ class MultiplierDisplay(Display):
         *,
         groups: Any = None,
         feature: Any = None,
-        sample_weight: ArrayLike | None = None,
         constraint: str | None = None,
         ax: "Axes | None" = None,
     ) -> Self:
@@ -76,7 +75,7 @@ class MultiplierDisplay(Display):
         feature : str, int, callable or array-like of shape (n_samples,), default=None
             The numbers to draw the rows against, in any form that `groups` takes. None takes the
             rows' positions.
-        sample_weight, constraint
+        constraint : str, default=None
             As in :func:`group_summary`.
         ax : matplotlib.axes.Axes, default=None
             Where to draw. None makes a figure.
@@ -90,9 +89,7 @@ class MultiplierDisplay(Display):
         if groups is not None:
             if feature is not None:
                 raise ValueError("Pass groups for bars or feature for points, not both.")
-            summary = group_summary(
-                estimator, X, y, groups=groups, sample_weight=sample_weight, constraint=constraint
-            )
+            summary = group_summary(estimator, X, y, groups=groups, constraint=constraint)
             return cls(summary).plot(ax)
         report = row_report(estimator, X, y, constraint=constraint).reset_index(drop=True)
         if feature is None:

@@ -44,7 +44,7 @@ def conjugate_gradients(
 class IterativeSystem:
     """Preconditioned conjugate gradients on products with the Hessian."""
 
-    def __init__(self, program: Program, n_outputs: int) -> None:
+    def __init__(self, program: Program) -> None:
         self._program, self._sharp = program, False
 
     def sharpen(self) -> None:

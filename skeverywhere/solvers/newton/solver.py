@@ -113,7 +113,9 @@ def _first_guess(
         for key, values in start.multipliers.items()
     }
     guess = Start(workspace.parameters(start.function), [known.get(p.key) for p in program.parts])
-    return guess._replace(sharpness=WARM_SHARPNESS) if known else guess
+    if not known:
+        return guess
+    return guess._replace(theta=workspace.extrapolate(guess.theta), sharpness=WARM_SHARPNESS)
 
 
 def _decades_done(gap: float, objective: float, tol: float) -> float:

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from skeverywhere._core.losses.base import Curvature, row_sum
+from skeverywhere._core.losses.base import Curvature, RowLoss, row_sum
+from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.design import Design
 from skeverywhere.solvers.newton.envelopes import Spikes
@@ -90,7 +91,7 @@ class LazyHessian:
             moved = row_sum((diagonal - old.diagonal()).abs_()) > STALENESS * row_sum(diagonal)
             index = moved.ravel().nonzero().ravel()
             # A large curvature that is taken out again would leave its rounding error behind.
-            if len(index) < design.n_rows / 2 and old.scale.sum() < 100 * new.scale.sum():
+            if len(index) < 0.7 * design.n_rows and old.scale.sum() < 100 * new.scale.sum():
                 if len(index):
                     self._replace(old, new.subset(index), index)
                 return self._matrix
@@ -114,10 +115,18 @@ class LazyHessian:
 class DirectSystem:
     """Builds the Hessian and factorises it."""
 
-    def __init__(self, program: Program, n_outputs: int) -> None:
+    def __init__(
+        self, program: Program, n_outputs: int, earlier: "DirectSystem | None" = None
+    ) -> None:
         self._program, self._n_outputs = program, n_outputs
         self._penalty = program.penalty.dense(n_outputs)
-        self.hessians = [self._lazy_hessian(part) for part in program.parts]
+        known = {} if earlier is None else earlier._by_term
+        self._by_term: dict[tuple[Design, RowLoss, Key], LazyHessian] = {}
+        self.hessians = []
+        for part in program.parts:  # Along a path, most rows keep their curvature.
+            term = (program.designs[part.source], part.envelope.loss, part.key)
+            self._by_term[term] = known.get(term) or self._lazy_hessian(part)
+            self.hessians.append(self._by_term[term])
 
     def _lazy_hessian(self, part: Part) -> LazyHessian:
         envelope, design = part.envelope, self._program.designs[part.source]

@@ -28,6 +28,8 @@ class Workspace:
     ) -> None:
         self.features, self.views, self.device = features, views, device
         self.baseline = torch.tensor(problem.task.baseline).to(device)
+        self._direct: DirectSystem | None = None
+        self._previous: Tensor | None = None
         self.space = Space.fit(problem, views, intercept, device)
 
     def unpenalized(self, problem: Problem) -> "Workspace":
@@ -42,7 +44,10 @@ class Workspace:
     def system(self, program: Program) -> System:
         basis, n_outputs = self.space.basis, len(self.baseline)
         direct = basis.whitened and (n_outputs == 1 or basis.size * n_outputs <= LARGEST_HESSIAN)
-        return (DirectSystem if direct else IterativeSystem)(program, n_outputs)
+        if not direct:
+            return IterativeSystem(program)
+        self._direct = DirectSystem(program, n_outputs, self._direct)
+        return self._direct
 
     def parameters(self, function: Function | None) -> Tensor:
         """Return the θ of an earlier model with these features, or else of the best constant."""
@@ -61,6 +66,11 @@ class Workspace:
         if basis.intercept:
             theta[-1] = self.baseline
         return theta
+
+    def extrapolate(self, theta: Tensor) -> Tensor:
+        """Guess the next solution of a path, from this one and the one passed before it."""
+        previous, self._previous = self._previous, theta
+        return theta if previous is None else previous.lerp(theta, 2.0)
 
     def function(self, theta: Tensor) -> LinearFunction:
         coef, intercept = self.space.basis.weights(theta)
