@@ -124,10 +124,11 @@ def _solve_near_rows(
             # The next step will be shorter, unless many settled rows were on the wrong side.
             share = max(share / 4, 20 * crossed)
         splits = [side.split(share, start.theta.numel()) for side in sides]
+        del sides
         if any(split.crowded for split in splits):
             return fallback
         model = _settled_model(program.at(start.theta, [s.frozen for s in splits], outputs), system)
-        del outputs, sides
+        del outputs
 
         near = _restricted(program, [split.near for split in splits])
         hinges = [part._replace(envelope=replace(part.envelope, cost=0.0)) for part in near.parts]

@@ -73,6 +73,11 @@ def smooth_hessian(
     return hessian - torch.block_diag(*hessian.reshape(n_outputs, size, n_outputs, size).sum(dim=2))
 
 
+def _has_moved(old: Curvature, new: Curvature) -> Tensor:
+    diagonal = new.diagonal()
+    return (row_sum((diagonal - old.diagonal()).abs_()) > STALENESS * row_sum(diagonal)).ravel()
+
+
 class LazyHessian:
     """One part's smooth Hessian, in which only rows whose curvature has moved are replaced."""
 
@@ -87,18 +92,20 @@ class LazyHessian:
     def update(self, new: Curvature) -> Tensor:
         old, design, n_outputs = self.curvature, self._design, self._n_outputs
         if old is not None and not self.cheap:
-            diagonal = new.diagonal()
-            moved = row_sum((diagonal - old.diagonal()).abs_()) > STALENESS * row_sum(diagonal)
-            index = moved.ravel().nonzero().ravel()
+            spans = blocks(design.n_rows, 4 * n_outputs)
+            moved = torch.cat([_has_moved(old.subset(span), new.subset(span)) for span in spans])
+            index = moved.nonzero().ravel()
             # A large curvature that is taken out again would leave its rounding error behind.
             if len(index) < 0.7 * design.n_rows and old.scale.sum() < 100 * new.scale.sum():
-                if len(index):
-                    self._replace(old, new.subset(index), index)
+                for span in blocks(len(index), 4 * n_outputs):
+                    self._replace(new.subset(index[span]), index[span])
                 return self._matrix
         self.seed(new, smooth_hessian(design, new, n_outputs))
         return self._matrix
 
-    def _replace(self, old: Curvature, new: Curvature, index: Tensor) -> None:
+    def _replace(self, new: Curvature, index: Tensor) -> None:
+        old = self.curvature
+        assert old is not None
         if old.probabilities is None or new.probabilities is None:
             changes = [Curvature(new.scale - old.scale[index])]
         else:
