@@ -21,7 +21,7 @@ from skeverywhere.models.module import Module
 from skeverywhere.objectives import StayClose, TotalVariation
 from skeverywhere.solvers.adam import Adam
 from skeverywhere.solvers.lbfgs import LBFGS
-from skeverywhere.solvers.reweight import Reweight
+from skeverywhere.solvers.reweight.solver import Reweight
 from skeverywhere.tolerances import Relative
 from skeverywhere.transforms import Shift, Swap
 

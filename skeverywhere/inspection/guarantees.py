@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from skeverywhere._core.checks import check_number
-from skeverywhere.metrics import Tolerance, row_violations
+from skeverywhere.metrics._rows import Tolerance, row_violations
 
 __all__ = ["ViolationBound", "held_out_rows_needed", "violation_bound"]
 

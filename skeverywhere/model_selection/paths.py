@@ -16,7 +16,7 @@ from skeverywhere._core.rows import as_tensor
 from skeverywhere._core.unwrap import innermost
 from skeverywhere._estimators.validation import check_bound
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.metrics import tail_mean
+from skeverywhere.metrics._rows import tail_mean
 from skeverywhere.model_selection._inputs import (
     DEFAULT_GAMMAS,
     Data,

@@ -10,7 +10,7 @@ from skeverywhere.solvers.adam import Adam
 from skeverywhere.solvers.base import Solver
 from skeverywhere.solvers.lbfgs import LBFGS
 from skeverywhere.solvers.newton.solver import Newton
-from skeverywhere.solvers.reweight import Reweight
+from skeverywhere.solvers.reweight.solver import Reweight
 
 SOLVERS: dict[str, type[Solver]] = {
     "newton": Newton,

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from skeverywhere._core.checks import check_number
 from skeverywhere._core.unwrap import is_constrained, unwrap
 from skeverywhere.inspection.displays.base import GUIDE_LINE, Display
-from skeverywhere.metrics import row_errors
+from skeverywhere.metrics._rows import row_errors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,0 +1,1 @@
+"""The solver for any scikit-learn estimator that takes sample weights."""
