@@ -164,8 +164,10 @@ class Oracle:
                 if isinstance(c, ske.Invariance):
                     if self.classifies and self.k > 1:
                         d = d @ (np.eye(self.k) - 1 / self.k)
-                    loss, bound = cp.sum(cp.square(d), axis=1), np.full(n, c.tolerance**2)
-                    yield Hinge(name, w, loss, bound, c.gamma, self.spread**2)
+                    # Clarabel's tolerances are absolute, and would swamp a small hard bound.
+                    size = c.tolerance if np.isinf(c.gamma) else self.spread
+                    loss = cp.sum(cp.square(d * (self.spread / size)), axis=1)
+                    yield Hinge(name, w, loss, np.full(n, c.tolerance**2), c.gamma, size**2)
                 elif self.classifies:
                     label = self.classes[1] if c.label is None else c.label
                     yield Hinge(name, w, self.rival_lead(d, [label] * n), np.zeros(n), c.gamma, 1.0)
