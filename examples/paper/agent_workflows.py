@@ -54,7 +54,7 @@ QUICK = Settings(width=16, n_epochs=15, n_seeds=2, learning_rate=1e-2, batch_siz
 # %%
 # The network
 # -----------
-# FLORA-Bench's predictor (Zhang et al.), on frozen sentence embeddings. A row is a graph that
+# FLORA-Bench's predictor, on frozen sentence embeddings. A row is a graph that
 # also carries its task, and PyTorch Geometric's own collate function makes the batches.
 class Predictor(torch.nn.Module):
     def __init__(self, n_inputs, width):
