@@ -36,7 +36,8 @@ class StayClose(Objective):
     reference : fitted estimator
         Any model with `predict`, or `predict_proba` for a classifier, that reads raw rows.
     X : array-like or DataFrame, default=None
-        The raw rows on which to stay close. By default, the training rows.
+        The raw rows on which to stay close. By default, the training rows. A `preprocessor` is
+        fitted on these too, and they set a kernel's length scale.
     kl : {"forward", "reverse"}, default="forward"
         For classifiers. "forward" is KL(reference‖model), which is convex, so that a linear fit is
         certified. "reverse" is KL(model‖reference), which is not.

@@ -145,7 +145,27 @@ def test_total_variation(gamma):
 
 
 # Each of these once failed to converge, crawled, overflowed or, the last, misled the oracle.
-MENDED_SEEDS = [10, 12, 15, 18, 58, 87, 153, 158, 174, 181, 197, 199, 219, 223, 259, 262, 276, 405, 1063]
+MENDED_SEEDS = [
+    10,
+    12,
+    15,
+    18,
+    58,
+    87,
+    153,
+    158,
+    174,
+    181,
+    197,
+    199,
+    219,
+    223,
+    259,
+    262,
+    276,
+    405,
+    1063,
+]
 
 
 @pytest.mark.parametrize("seed", MENDED_SEEDS)

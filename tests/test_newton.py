@@ -18,12 +18,13 @@ from sklearn.preprocessing import PolynomialFeatures
 from skeverywhere import (
     InfeasibleToleranceError,
     Invariance,
+    Kernel,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
     RequiredCases,
     Shift,
 )
-from skeverywhere.solvers.newton import basis, design, screening, systems, workspace
+from skeverywhere.solvers.newton import basis, design, screening, solver, systems, workspace
 from skeverywhere.solvers.newton.envelopes import project_on_capped_simplex
 
 
@@ -237,3 +238,40 @@ def test_projection_on_the_capped_simplex_is_the_nearest_point(n_pieces, cap):
     vertices = torch.cat([torch.zeros(1, n_pieces), min(cap, 100.0) * torch.eye(n_pieces)]).double()
     angles = torch.einsum("np,nvp->nv", values - projected, vertices - projected.unsqueeze(1))
     assert angles.max() <= 1e-12
+
+
+@pytest.mark.parametrize("n_classes", [0, 2])
+@pytest.mark.parametrize("scale", [1e10, 1e16])
+@pytest.mark.parametrize("may_drop_the_start", [True, False])
+def test_a_distant_warm_start_proves_nothing_false(
+    n_classes, scale, may_drop_the_start, monkeypatch
+):
+    estimator, X, y = make(120, 4, n_classes, tolerance=0.6, warm_start=True, max_iter=100)
+    expected = clone(estimator).fit(scale * X, y)
+    estimator.fit(X, y)
+    if may_drop_the_start:
+        assert_same_optimum(estimator.fit(scale * X, y), expected)
+        return
+    monkeypatch.setattr(solver, "_mean_loss", lambda program, theta: 1.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        certificate = estimator.fit(scale * X, y).certificate_
+    assert certificate.dual <= expected.certificate_.primal
+    if certificate.status == "optimal":
+        assert_same_optimum(estimator, expected)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
+def test_a_tol_of_zero_stops_at_rounding_level(loss):
+    estimator, X, y = make(120, 4, tolerance=0.6, tol=0, loss=loss)
+    certificate = estimator.fit(X, y).certificate_
+    assert estimator.n_iter_ < 100
+    assert certificate.gap <= 1e-12 * certificate.primal
+
+
+def test_a_kernel_that_is_too_smooth_names_the_remedy_that_works():
+    x, noise = np.linspace(0, 1, 30)[:, None], np.random.default_rng(0).standard_normal(30)
+    with pytest.raises(InfeasibleToleranceError, match="shorter length_scale"):
+        PointwiseConstrainedRegressor(0.1, np.inf, model="kernel").fit(x, noise)
+    model = PointwiseConstrainedRegressor(0.1, np.inf, model=Kernel(length_scale=0.02))
+    assert model.fit(x, noise).certificate_.feasible

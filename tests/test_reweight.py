@@ -141,7 +141,7 @@ def test_gamma_zero_is_one_ordinary_fit():
         {"tolerance": lambda X, y: np.where(X[:, 0] > 0, 60, np.inf)},
         {"tolerance": 135, "gamma": np.inf},
     ],
-    ids=str,
+    ids=", ".join,
 )
 def test_ridge_comes_within_one_percent_of_the_optimum(parameters):
     exact = Regressor(alpha=ALPHA, **parameters).fit(*DIABETES)

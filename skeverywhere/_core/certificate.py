@@ -222,11 +222,12 @@ def certify(
     if any(check.hard and check.n_violated for check in checks):
         primal = math.inf
 
+    allowance, dual = tol * primal + solution.rounding, solution.bound
+    if dual > primal:  # Within rounding the two agree. Beyond it, this model disproves the bound.
+        dual = primal if dual - primal <= allowance + 1e-9 * primal else 0.0
     status: Literal["optimal", "local", "not_converged"] = "not_converged"
-    if math.isfinite(primal):
-        if primal - solution.bound <= tol * primal + solution.rounding:
-            status = "optimal"
-        elif math.isnan(solution.bound) and solution.advice is None:
-            status = "local"
-    dual = min(solution.bound, primal) if not math.isnan(solution.bound) else math.nan
+    if math.isfinite(primal) and primal - dual <= allowance:
+        status = "optimal"
+    elif math.isfinite(primal) and math.isnan(dual) and solution.advice is None:
+        status = "local"
     return Certificate(status, primal, dual, complementarity, checks, _probability_note(problem))

@@ -85,6 +85,14 @@ class Problem:
     encode: Callable[[Any], Rows]  # From further raw rows, such as a validation set.
 
     @property
+    def typical(self) -> tuple[Rows, Tensor]:
+        """The rows that the objective averages over, and their weights: what sets input scales."""
+        objective = self.terms.get((OBJECTIVE, 0))
+        if objective is None or len(objective.inputs) > 1:
+            return self.train, self.weight
+        return objective.inputs[0][1], objective.weight
+
+    @property
     def views(self) -> list[Rows]:
         """The distinct inputs of the model, the training rows first."""
         used = (rows for term in self.terms.values() for _, rows in term.inputs)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.problem import ERROR_BOUND, OBJECTIVE, Key, Term
+from skeverywhere._core.rows import DenseRows
 from skeverywhere._core.sample import Sample
 from skeverywhere.constraints import Constraint
 from skeverywhere.objectives import Objective
@@ -79,6 +80,26 @@ def _refuse_hard_zero(tolerance: float | np.ndarray, gamma: float) -> None:
         raise ValueError(
             "A tolerance of 0 cannot be met exactly in floating point, as gamma=np.inf demands. "
             "Give every row a small positive tolerance, or use a finite gamma."
+        )
+
+
+def check_scales(terms: Iterable[Term], train: Sample) -> None:
+    """Warn where a Pipeline seems to have scaled the training rows, and not a term's own rows."""
+    own = [term.inputs[0][1] for term in terms if len(term.inputs) == 1]
+    own = [rows for rows in own if rows is not train.rows and isinstance(rows, DenseRows)]
+    if not own or not isinstance(train.rows, DenseRows):
+        return
+    data = train.rows.data
+    low, high = data.min(axis=0).astype(float), data.max(axis=0).astype(float)
+    standard = (np.abs(data.mean(axis=0)) < 1e-6) & (np.abs(data.std(axis=0) - 1) < 1e-6)
+    scaled = standard | ((low == 0) & (np.abs(high - 1) < 1e-12))
+    width = high - low
+    if any((scaled & ((r.data < low - width) | (r.data > high + width))).any() for r in own):
+        warnings.warn(
+            "The training rows look scaled, but the rows of a RequiredCases or StayClose lie far "
+            "outside them. A Pipeline does not transform those: pass its earlier steps as "
+            "preprocessor= instead.",
+            stacklevel=2,
         )
 
 

@@ -70,7 +70,7 @@ def infeasibility_error(
     if ERROR_BOUND not in positions and np.isinf(conflict.factor):
         message = (
             f"No model of this kind meets the hard constraints {named or ELSEWHERE}. Loosen one, "
-            "give it a finite gamma, or use a more flexible model."
+            f"give it a finite gamma, or use a more flexible model.{conflict.reason}"
         )
         return InfeasibleToleranceError(message, rows, np.inf, others)
 

@@ -17,6 +17,8 @@ from skeverywhere._core.rows import Rows, column_names
 from skeverywhere._core.sklearn_private import own_requests
 from skeverywhere._estimators.validation import raw_rows
 from skeverywhere.models.base import Model
+from skeverywhere.models.estimator import concatenate
+from skeverywhere.objectives import StayClose
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +37,13 @@ class Encoder:
         X: Any,
         y: np.ndarray,
         sample_weight: np.ndarray | None,
+        objective: Any,
         group: Group,
     ) -> Self:
         if preprocessor is not None:
             if group.rank == 0:
-                preprocessor = _fit_clone(preprocessor, _expendable(X), y, sample_weight)
+                rows, targets, weights = _with_reference_rows(objective, model, X, y, sample_weight)
+                preprocessor = _fit_clone(preprocessor, _expendable(rows), targets, weights)
             # Every rank must use the same features.
             preprocessor = group.gather(preprocessor if group.rank == 0 else None)[0]
         encoder = cls(copy.copy(model), preprocessor, _layout(X, model))
@@ -66,6 +70,21 @@ class Encoder:
     def like(self, X: Any) -> Self:
         """Return this encoder for a sample of other raw rows."""
         return type(self)(self.model, self.preprocessor, _layout(X, self.model))
+
+
+def _with_reference_rows(
+    objective: Any, model: Model, X: Any, y: np.ndarray, sample_weight: np.ndarray | None
+) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    """Add the rows of a `StayClose`: the few new rows alone would give poor features."""
+    if not isinstance(objective, StayClose) or objective.X is None:
+        return X, y, sample_weight
+    rows = raw_rows(objective.X, model, preprocessed=True)
+    if _layout(rows, model) != _layout(X, model) or not hasattr(objective.reference, "predict"):
+        return X, y, sample_weight  # Compiling the objective names the fault.
+    targets = np.reshape(objective.reference.predict(rows), (-1, *y.shape[1:]))
+    if sample_weight is not None:
+        sample_weight = np.concatenate([sample_weight, np.ones(len(targets))])
+    return concatenate([X, rows]), np.concatenate([y, targets]), sample_weight
 
 
 def _layout(X: Any, model: Model) -> str:

@@ -63,7 +63,9 @@ class Training:
         self.task = task = estimator._fit_task(y, weight, group)
         self.bounded_loss = estimator._bounded_loss(task)
         y = task.check(y)
-        self.encoder = Encoder.fit(self.model, estimator.preprocessor, X, y, sample_weight, group)
+        self.encoder = Encoder.fit(
+            self.model, estimator.preprocessor, X, y, sample_weight, estimator.objective, group
+        )
         rows = self.encoder(X)
         if len(rows) != len(y):
             raise ValueError(
@@ -85,6 +87,8 @@ class Training:
         )
         if estimator.objective is not None or self.bounded_loss != task.loss:
             self._errors = self.train.term(self.bounded_loss)
+        if estimator.preprocessor is None:
+            compilation.check_scales([self._objective, *self._extra.values()], self.train)
         self._y = task.encode(self.train.targets)
         self._seed = group.gather(_draw_seed(estimator.random_state))[0]
         self.ordinary: Solution | None = None
@@ -204,6 +208,7 @@ class Training:
         for key, index in conflict.rows.items():
             found = self.positions(key, index, problem)
             positions[key[0]] = np.union1d(positions.get(key[0], found), found)
+        conflict = replace(conflict, reason=conflict.reason or self.model._when_infeasible)
         return conflicts.infeasibility_error(conflict, positions, tolerance, auto)
 
 

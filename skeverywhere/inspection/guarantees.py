@@ -13,8 +13,6 @@ from skeverywhere.metrics._rows import Tolerance, row_violations
 
 __all__ = ["ViolationBound", "held_out_rows_needed", "violation_bound"]
 
-MOST_ROWS = 10**15
-
 
 @dataclass(frozen=True)
 class ViolationBound:
@@ -150,12 +148,14 @@ def held_out_rows_needed(
     def is_enough(n_rows: int) -> bool:
         return _binomial_bound(rate * n_rows, n_rows, confidence) <= wanted
 
-    if rate >= wanted or not is_enough(MOST_ROWS):
+    # Doubling keeps to small sizes: on huge ones, some SciPy releases return NaN.
+    enough = next((2**k for k in range(50) if rate < wanted and is_enough(2**k)), None)
+    if enough is None:
         raise ValueError(
             f"No practical number of rows gives upper_bound={wanted} at violation_rate={rate}. "
             "The bound must lie clearly above the rate."
         )
-    return bisect_left(range(MOST_ROWS), True, lo=1, key=is_enough)
+    return bisect_left(range(enough), True, lo=1, key=is_enough)
 
 
 def check_probability(name: str, value: float) -> float:

@@ -13,6 +13,7 @@ class Model(BaseEstimator):
     _is_tabular = True  # Raw rows form a table, whose columns can be counted and named.
     _accepts_sparse = True
     _accepts_nan = False
+    _when_infeasible = ""  # A sentence on how to make the model more flexible.
     _ignores: tuple[str, ...] = ()  # Parameters of the estimator that must keep their defaults.
 
     def _validate(self) -> None:

@@ -87,6 +87,8 @@ class Kernel(Linear):
     """A kernel model: exact on small data, and on Nyström features beyond that.
 
     The estimator's `alpha` multiplies half the squared norm in the kernel's Hilbert space.
+    Eigenvalues of the kernel matrix below 1e-13 of the largest are left out as rounding noise, and
+    the certificate speaks of the features that remain.
 
     Parameters
     ----------
@@ -113,6 +115,11 @@ class Kernel(Linear):
     >>> model.fit(X, np.sin(X[:, 0])).certificate_.feasible
     True
     """
+
+    _when_infeasible = (
+        " This holds for the kernel features that rounding and n_components allow: a shorter "
+        "length_scale or more components give more."
+    )
 
     def __init__(
         self,
@@ -165,7 +172,7 @@ class Kernel(Linear):
             return parameters
         default, coefficient = _SCALED[self.kernel]
         if self.length_scale == "auto":
-            length = default(*column_moments(problem.train, problem.weight, problem.group)) or 1.0
+            length = default(*column_moments(*problem.typical, problem.group)) or 1.0
         else:
             length = float(self.length_scale)
         return {**parameters, "gamma": coefficient(length)}

@@ -42,14 +42,15 @@ class MLPFunction(NetworkFunction):
 
 def _standardization(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """Return the number to subtract from each column, and the number to divide it by."""
-    data, group = problem.train.data, problem.group
+    (rows, weight), group = problem.typical, problem.group
+    data = rows.data
     # Dividing a rare column by its standard deviation would blow it up. Sparse columns are rare,
     # and so are most indicators: the columns whose variance is the largest that their range allows.
     if sparse.issparse(data):
         scale = np.maximum.reduce(group.gather(abs(data).max(axis=0).toarray().reshape(-1)))
         center = np.zeros_like(scale)
     else:
-        center, variance = column_moments(problem.train, problem.weight, group)
+        center, variance = column_moments(rows, weight, group)
         low = np.minimum.reduce(group.gather(data.min(axis=0).astype(np.float64)))
         high = np.maximum.reduce(group.gather(data.max(axis=0).astype(np.float64)))
         is_indicator = variance >= (1 - 1e-4) * (high - center) * (center - low)

@@ -16,6 +16,7 @@ from skeverywhere.solvers.newton.systems import System
 
 INEXACTNESS = 0.1  # The descent that a subproblem may leave, against the next update's gain.
 PATIENCE = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
+FINEST_GAP = 1e-14  # Rounding in the sum over the rows allows no less.
 MAX_UPDATES, MAX_UPDATES_AT_LIMIT = 100, 12
 
 Observer = Callable[[dict[str, float], Tensor], bool]
@@ -51,6 +52,7 @@ def minimize(
 
     `on_divergence` is called at most once, when hard constraints look as if they cannot be met.
     """
+    tol = max(tol, FINEST_GAP)
     schedule = Schedule(program, tol)
     judge = _Judge(schedule, system, tol)
     alarm = _DivergenceAlarm(schedule, on_divergence)
@@ -87,7 +89,8 @@ def minimize(
     proved = proof.multipliers if ending is Ending.CERTIFIED else None
     multipliers = proved if proved is not None else _effective_multipliers(iterate)
     resume = schedule.resume(iterate)
-    return Outcome(ending, iterate.theta, multipliers, proof, judge.floor, n_iter, resume)
+    rounding = judge.floor + FINEST_GAP * iterate.progress.primal
+    return Outcome(ending, iterate.theta, multipliers, proof, rounding, n_iter, resume)
 
 
 class _Judge:
@@ -102,7 +105,8 @@ class _Judge:
         schedule, iterate = self._schedule, step.iterate
         primal, complementarity, _ = iterate.progress
         self.floor = 0.0
-        if self._n_attempts > 2 or schedule.n_at_limit or primal < 1e-6 * before.program.space.unit:
+        struggling = self._n_attempts or schedule.n_at_limit or self._tol < 1e-12
+        if struggling or primal < 1e-6 * before.program.space.unit:
             self.floor = rounding_floor(iterate, schedule.noise(iterate.theta))
         self.goal = self._tol * primal + self.floor
 
@@ -125,6 +129,8 @@ class _Judge:
             return True
         if attempt is TRIVIAL or self._n_attempts > 2:
             self._system.sharpen()
+        if self._n_attempts > 2:
+            iterate.refresh()
         return False
 
 

@@ -48,16 +48,18 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
     bent = program.penalty.times(line.theta)
     penalty, penalty_gradient = iterate.penalty
     penalty_slope = penalty_gradient + bent
-    residual = _norm(program.pull_back([m.slopes for m in minorants]).add_(penalty_slope))
+    gradient = program.pull_back([m.slopes for m in minorants])
+    residual = _norm(gradient + penalty_slope)
     force = group.total(sum(torch.linalg.vector_norm(m.slopes, 1).item() for m in minorants))
-    if (
-        not residual
-        <= LARGEST_RESIDUAL * (force + _norm(penalty_slope)) + 1e-14 * space.unit / space.spread
-    ):
+    allowed = LARGEST_RESIDUAL * (force + _norm(penalty_slope)) + 1e-14 * space.unit / space.spread
+    if not residual <= allowed:
         return TRIVIAL
 
-    value = group.total(sum(m.value for m in minorants))
-    value += penalty - dot(bent, line.theta) / 2
+    value = group.total(sum(m.value for m in minorants)) + penalty - dot(bent, line.theta) / 2
+    # The outputs are carried from step to step, and may have drifted from Aθ.
+    pairs = zip(minorants, iterate.points, strict=True)
+    carried = group.total(sum(dot(m.slopes, point.z) for m, point in pairs))
+    value += min(dot(gradient, iterate.theta) - carried, 0.0)
     # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
     reach = _norm(iterate.theta[: space.basis.rank]) + _norm(line.theta) + space.spread
     value -= residual * reach + force * space.basis.distortion(iterate.theta)

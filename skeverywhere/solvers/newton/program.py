@@ -125,6 +125,10 @@ class Iterate:
             ]
         return self._points
 
+    def refresh(self) -> None:
+        """Compute the outputs from θ again, to shed the rounding of earlier steps."""
+        self.outputs, self._points = self.program.outputs(self.theta), None
+
     def release(self) -> None:
         """Free the points if they are large. They are evaluated again on demand."""
         if self.outputs[0].numel() > BLOCK_SIZE:

@@ -11,6 +11,7 @@ from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, minimize
+from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.infeasibility import find_conflict
 from skeverywhere.solvers.newton.program import Program
 from skeverywhere.solvers.newton.schedule import Start
@@ -26,9 +27,9 @@ ADVICE = {
     Ending.INTERRUPTED: "A callback stopped it.",
     Ending.OUT_OF_STEPS: "It ran out of Newton steps: raise max_iter.",
     Ending.STALLED: (
-        "Progress stopped at rounding level. Either the hard constraints leave almost no room, so "
-        "loosen them or use a finite gamma; or the columns are nearly collinear, so raise alpha; "
-        "or tol is too small."
+        "Progress stopped at rounding level. If hard constraints leave almost no room, loosen them "
+        "or use a finite gamma; Monotonic steps that undo each other leave none, and call for "
+        "Invariance. If the columns are nearly collinear, raise alpha. Otherwise raise tol."
     ),
 }
 
@@ -106,16 +107,30 @@ def _solve_in(
 def _first_guess(
     program: Program, workspace: Workspace, start: Solution | None, slopes: Mapping[Key, Tensor]
 ) -> Start:
+    cold = Start(workspace.parameters(None), [None] * len(program.parts))
     if start is None:
-        return Start(workspace.parameters(None), [None] * len(program.parts))
+        return cold
+    theta = workspace.parameters(start.function)
+    # A model of data on another scale is far worse than none.
+    is_foreign = start.workspace is not workspace
+    if is_foreign and not _mean_loss(program, theta) <= 1e3 * _mean_loss(program, cold.theta):
+        return cold
     known = {
         key: (torch.tensor(values) * slopes.get(key, 1.0)).unsqueeze(1).to(workspace.device)
         for key, values in start.multipliers.items()
     }
-    guess = Start(workspace.parameters(start.function), [known.get(p.key) for p in program.parts])
+    multipliers = [known.get(part.key) for part in program.parts]
     if not known:
-        return guess
-    return guess._replace(theta=workspace.extrapolate(guess.theta), sharpness=WARM_SHARPNESS)
+        return Start(theta, multipliers)
+    return Start(workspace.extrapolate(theta), multipliers, WARM_SHARPNESS)
+
+
+def _mean_loss(program: Program, theta: Tensor) -> float:
+    outputs, total = program.outputs(theta), 0.0
+    for part in program.parts:
+        losses = part.envelope.loss.value(outputs[part.source], part.envelope.target)
+        total += dot(part.envelope.weight, losses.abs()) / part.natural_loss
+    return program.group.total(total)
 
 
 def _decades_done(gap: float, objective: float, tol: float) -> float:
