@@ -9,3 +9,6 @@ common = {"deadline": None, "database": None, "suppress_health_check": list(Heal
 settings.register_profile("repeatable", derandomize=True, max_examples=25, **common)
 settings.register_profile("search", max_examples=500, **common)
 settings.load_profile("repeatable")
+
+# The search for doctests would import it, and every later fit would then run on its device.
+collect_ignore = ["pretend_device.py"]

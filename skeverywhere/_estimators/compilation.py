@@ -94,6 +94,8 @@ def check_scales(terms: Iterable[Term], train: Sample) -> None:
     standard = (np.abs(data.mean(axis=0)) < 1e-6) & (np.abs(data.std(axis=0) - 1) < 1e-6)
     scaled = standard | ((low == 0) & (np.abs(high - 1) < 1e-12))
     width = high - low
+    if len(data) < 10 or not (scaled | (width == 0)).all():
+        return
     if any((scaled & ((r.data < low - width) | (r.data > high + width))).any() for r in own):
         warnings.warn(
             "The training rows look scaled, but the rows of a RequiredCases or StayClose lie far "
