@@ -198,3 +198,11 @@ def test_the_papers_bound_needs_a_fit_and_its_rows():
         generalization_bound(PointwiseConstrainedRegressor(), X, y, **LIMITS)
     with pytest.raises(ValueError, match="the 20 training rows"):
         generalization_bound(PointwiseConstrainedRegressor().fit(X[:20], y[:20]), X, y, **LIMITS)
+
+
+def test_an_estimator_without_an_error_bound_gets_no_empty_guarantee():
+    X = np.arange(10.0)[:, None]
+    model = PointwiseConstrainedRegressor(None).fit(X, X[:, 0] ** 2)
+    assert "tolerance:" not in repr(model.certificate_)
+    with pytest.raises(ValueError, match="no error bound"):
+        violation_bound(model, X, X[:, 0] ** 2)

@@ -216,7 +216,7 @@ def certify(
     tol: float,
 ) -> Certificate:
     """Judge a solution. Only its lower bound is taken on the solver's word."""
-    owners = dict.fromkeys(key[0] for key in violation)
+    owners = dict.fromkeys(key[0] for key in violation if problem.terms[key].tolerance is not None)
     checks = tuple(_check(owner, problem, solution, violation) for owner in owners)
     primal, complementarity = objective_and_complementarity(problem, solution, outputs)
     if any(check.hard and check.n_violated for check in checks):

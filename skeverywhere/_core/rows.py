@@ -159,7 +159,11 @@ def numeric_rows(X: Any, *, allow_nd: bool = False) -> DenseRows | SparseRows:
     if is_numeric_array(X, 2):
         check_finite(X, "X")
         return DenseRows(np.asarray(X))
-    X = check_array(X, accept_sparse="csr", dtype=NUMERIC_TYPES, allow_nd=allow_nd, input_name="X")
+    try:
+        X = check_array(X, "csr", dtype=NUMERIC_TYPES, allow_nd=allow_nd, input_name="X")
+    except ValueError as error:
+        error.add_note("Text and missing values need a preprocessor= that makes numbers of them.")
+        raise
     if not sparse.issparse(X):
         return DenseRows(X)
     matrix = sparse.csr_array(X, dtype=np.float64)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, check_array, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_number
 from skeverywhere._core.sklearn_private import check_sample_weight
@@ -39,6 +40,12 @@ def row_violations(
     if is_constrained(estimator):
         inner, rows = unwrap(estimator, X)
         if tolerance is None:
+            check_is_fitted(inner)
+            if constraint is None and np.ndim(inner.tolerance_) == 0 and np.isinf(inner.tolerance_):
+                raise ValueError(
+                    "The estimator has no error bound, so no row could violate it. Pass "
+                    f"tolerance=, or constraint= with one of {list(inner.constraints_)}."
+                )
             return inner.violation(rows, y, constraint=constraint)
         errors = inner._measure(rows, y, constraint=constraint).error
     elif tolerance is not None and constraint is None:

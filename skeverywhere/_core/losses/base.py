@@ -129,7 +129,15 @@ class CallableLoss(RowLoss):
     function: Callable[[Tensor, Tensor], Tensor]
 
     def value(self, z: Tensor, target: Tensor) -> Tensor:
-        losses = self.function(z.squeeze(1), target.squeeze(1))
+        output, y = z.squeeze(1), target.squeeze(1)
+        try:
+            losses = self.function(output, y)
+        except RuntimeError as error:
+            error.add_note(
+                f"The function got output of shape {tuple(output.shape)} and y of type {y.dtype}. "
+                "Two classes have one logit, and classes come as integers: y.to(output.dtype)."
+            )
+            raise
         if not torch.is_tensor(losses) or losses.shape != (len(z),):
             name = getattr(self.function, "__name__", type(self.function).__name__)
             got = f"shape {tuple(losses.shape)}" if torch.is_tensor(losses) else type(losses)

@@ -29,7 +29,8 @@ ADVICE = {
     Ending.STALLED: (
         "Progress stopped at rounding level. If hard constraints leave almost no room, loosen them "
         "or use a finite gamma; Monotonic steps that undo each other leave none, and call for "
-        "Invariance. If the columns are nearly collinear, raise alpha. Otherwise raise tol."
+        "Invariance. If a column has a large offset, centre it; if columns are nearly collinear, "
+        "raise alpha. Otherwise raise tol."
     ),
 }
 
