@@ -182,7 +182,8 @@ def _against_rehline(X, y, alpha, device):
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # It is reported below.
-        we, they = medians(lambda: model.fit(X, y), lambda: peer.fit(X), n_repeats=3)
+        n_repeats = 3 if alpha > 1e-3 else 1  # There the peer takes minutes.
+        we, they = medians(lambda: model.fit(X, y), lambda: peer.fit(X), n_repeats=n_repeats)
     difference = (
         objective((X @ peer.coef_ - y) ** 2, e**2, peer.coef_, alpha) / checked(model, X, y) - 1
     )

@@ -69,8 +69,13 @@ class Basis:
     def express(self, rows: Tensor, constant: float) -> Tensor:
         """Express dense rows in this basis. Differences of rows have a `constant` of 0."""
         rows = rows - self.mean if constant else rows
-        rows = rows @ self.transform if self.whitened else rows * self.transform
-        return torch.nn.functional.pad(rows, (0, 1), value=constant) if self.intercept else rows
+        columns = rows.new_empty(self.size, len(rows))  # The layout that `ExplicitDesign` keeps.
+        columns[self.rank :] = constant
+        if self.whitened:
+            columns[: self.rank].addmm_(self.transform.T, rows.T, beta=0)
+        else:
+            columns[: self.rank] = (rows * self.transform).T
+        return columns.T
 
     def weights(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Return the raw weights, of shape (n_columns, n_outputs), and the intercept."""

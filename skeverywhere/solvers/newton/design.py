@@ -195,7 +195,10 @@ def make_design(inputs: list[tuple[float, Rows]], basis: Basis) -> Design:
         data = sum(rest, first)
     if sparse.issparse(data):
         return SparseDesign(sparse.csr_array(data), basis, constant)
-    if data.size > LARGEST_COPY and len(data) * basis.size > LARGEST_COPY:
+    if data.size <= LARGEST_COPY:
+        rows = DenseRows(data).take(slice(None), basis.mean.device)
+        return ExplicitDesign(basis.express(rows, constant))
+    if len(data) * basis.size > LARGEST_COPY:
         return StreamedDesign(data, basis, constant)
-    streamed = (DenseRows(data).take(block, basis.mean.device) for block in blocks(*data.shape))
-    return ExplicitDesign(torch.cat([basis.express(rows, constant) for rows in streamed]))
+    wide = (DenseRows(data).take(block, basis.mean.device) for block in blocks(*data.shape))
+    return ExplicitDesign(torch.cat([basis.express(rows, constant) for rows in wide]))
