@@ -16,7 +16,7 @@ from skeverywhere import (
     StayClose,
     TotalVariation,
 )
-from tests.campaign import judge, random_case
+from tests.campaign import FALSE_CLAIMS, judge, random_case
 from tests.oracle import Case, Oracle
 
 N_ROWS = 60
@@ -171,3 +171,8 @@ MENDED_SEEDS = [
 @pytest.mark.parametrize("seed", MENDED_SEEDS)
 def test_problems_from_the_campaign(seed):
     assert judge(random_case(seed)) in ("optimal", "optimal, oracle worse or failed", "infeasible")
+
+
+@pytest.mark.parametrize("seed", [217, 343, 1077, 1901])
+def test_problems_at_the_limit_of_rounding_get_no_false_claim(seed):
+    assert judge(random_case(seed)) not in FALSE_CLAIMS
