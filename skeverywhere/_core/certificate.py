@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
+from skeverywhere._core.problem import BOUND, ERROR_BOUND, Key, Problem, Solution, Term
 from skeverywhere._core.rows import Rows
 
 Outputs = Callable[[Rows], Tensor]
@@ -198,7 +198,7 @@ def _check(
 
 def _probability_note(problem: Problem) -> str:
     """Say what a log-loss tolerance asks of the probabilities."""
-    bound = problem.terms.get((ERROR_BOUND, 0))
+    bound = problem.terms.get(BOUND)
     if bound is None or bound.tolerance is None:
         return ""
     if not (problem.task.is_classification and bound.loss.convex):

@@ -20,6 +20,7 @@ from skeverywhere._core.tasks import Task
 Key = tuple[str, int]
 ERROR_BOUND = "__tolerance__"
 OBJECTIVE = "__objective__"
+BOUND: Key = (ERROR_BOUND, 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ class Task(ABC):
     @property
     def unit(self) -> float:
         """A typical loss."""
-        return self.loss.threshold(torch.tensor(self.spread, dtype=torch.float64)).item()
+        return self.loss.at_error(self.spread)
 
     @abstractmethod
     def check(self, y: Any) -> np.ndarray:

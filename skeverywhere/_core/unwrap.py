@@ -48,10 +48,13 @@ def unwrap(estimator: Any, X: Any = None) -> tuple[Any, Any]:
     return inner, X
 
 
+def cloned_pipeline(transformers: list[Any]) -> Pipeline:
+    return Pipeline([(str(position), clone(step)) for position, step in enumerate(transformers)])
+
+
 def unwrap_for_fit(estimator: Any, X: Any, y: Any) -> tuple[Any, Any]:
     """Return a clone of our estimator, and `X` after fitting clones of the steps before it."""
     transformers, inner = _locate(estimator)
     if transformers:
-        steps = [(str(position), clone(step)) for position, step in enumerate(transformers)]
-        X = Pipeline(steps).fit_transform(X, y)
+        X = cloned_pipeline(transformers).fit_transform(X, y)
     return clone(inner), X

@@ -11,14 +11,13 @@ import numpy as np
 
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
-from skeverywhere._core.problem import ERROR_BOUND, OBJECTIVE, Key, Term
+from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Term
 from skeverywhere._core.rows import DenseRows
 from skeverywhere._core.sample import Sample
 from skeverywhere.constraints import Constraint
 from skeverywhere.objectives import Objective
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
-BOUND = (ERROR_BOUND, 0)
 NEGLIGIBLE = 1e-80  # Below the rounding errors of the smallest targets that a fit accepts.
 
 

@@ -4,8 +4,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from skeverywhere._core.losses.base import CallableLoss
-from skeverywhere._core.problem import ERROR_BOUND, Conflict, Problem
-from skeverywhere._estimators.compilation import BOUND
+from skeverywhere._core.problem import BOUND, ERROR_BOUND, Conflict, Problem
 from skeverywhere.exceptions import InfeasibleToleranceError
 
 MARGIN = 1e-12  # A conflict smaller than this may be rounding.

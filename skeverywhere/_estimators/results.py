@@ -12,9 +12,8 @@ from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate, Outputs, certify, violations
 from skeverywhere._core.group import Group
-from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Solution, output_cache
+from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Problem, Solution, output_cache
 from skeverywhere._estimators import compilation
-from skeverywhere._estimators.compilation import BOUND
 from skeverywhere._estimators.conflicts import listed
 from skeverywhere._estimators.training import Training
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone
-from sklearn.pipeline import Pipeline
 from sklearn.utils import Bunch
 from sklearn.utils.parallel import Parallel, delayed
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.rows import as_tensor
-from skeverywhere._core.unwrap import innermost
+from skeverywhere._core.unwrap import cloned_pipeline, innermost
 from skeverywhere._estimators.validation import check_bound
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.metrics._rows import tail_mean
@@ -216,7 +215,7 @@ def _preprocess(estimator: Any, train: Data, test: Data | None = None) -> tuple[
     """Fit copies of a pipeline's earlier steps, and return what its last step would see."""
     transformers, inner = innermost(estimator)
     if transformers:
-        head = Pipeline([(str(i), clone(step)) for i, step in enumerate(transformers)])
+        head = cloned_pipeline(transformers)
         train = train._replace(X=head.fit_transform(train.X, train.y))
         test = test and test._replace(X=head.transform(test.X))
     return clone(inner), train, test or train

@@ -19,7 +19,7 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from skeverywhere._core.problem import ERROR_BOUND, Conflict, Key, Problem, Term
+from skeverywhere._core.problem import BOUND, Conflict, Key, Problem, Term
 from skeverywhere.solvers.newton.augmented_lagrangian import minimize
 from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof, bound_from_multipliers
 from skeverywhere.solvers.newton.minimax import is_small_linear_program, minimax
@@ -28,7 +28,6 @@ from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.straightening import straighten_term
 from skeverywhere.solvers.newton.workspace import Workspace
 
-BOUND = (ERROR_BOUND, 0)
 MAX_ROUNDS = 60
 
 

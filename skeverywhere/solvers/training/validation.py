@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from sklearn.utils import check_consistent_length
 
-from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
+from skeverywhere._core.problem import BOUND, Key, Problem, Solution, Term
 from skeverywhere._core.rows import Rows, unwrap_tensor
 from skeverywhere._core.sample import normalized_weights
 from skeverywhere.solvers.training.terms import LiveProblem
 
-BOUND = (ERROR_BOUND, 0)
 LOSS = ("loss", 0)
 
 
