@@ -10,6 +10,8 @@ from scipy.special import xlogy
 
 import skeverywhere as ske
 
+ROUNDINGS = 4  # Of an output, between its sum here and in `predict`.
+
 
 @dataclass
 class Case:
@@ -34,19 +36,28 @@ class Hinge:
     threshold: np.ndarray
     gamma: float
     unit: float  # The loss's scale, by which Clarabel's copy is divided.
+    squared: bool = False  # Whether the loss is a square, whose slope vanishes with it.
+    gain: float = 1.0  # The factor by which the loss magnifies the model's outputs.
+
+    @property
+    def rows(self):
+        """Those that Clarabel sees. Far looser bounds would ruin its scaling."""
+        return np.flatnonzero(self.threshold < 1e4 * self.unit)
 
 
 @dataclass
 class Answer:
     status: str
     value: float = np.nan  # The objective at the oracle's model, without its hard constraints.
-    excess: float = np.nan  # That model's largest relative excess over a hard constraint.
-    slack: float = np.nan  # What its excesses may have saved it.
+    model: np.ndarray | None = None
     multipliers: dict = field(default_factory=dict)
 
 
 class Oracle:
-    """Variables are in standardised units; expressions are divided by their natural scale."""
+    """Variables are in standardised units; expressions are divided by their natural scale.
+
+    A model is a matrix of weights on the user's columns, with the intercepts as its last row.
+    """
 
     def __init__(self, case):
         self.case, self.est = case, case.estimator
@@ -55,7 +66,9 @@ class Oracle:
         self.X, self.y = case.X[self.kept], case.y[self.kept]
         self.total_weight, self.w = weight.sum(), weight[self.kept] / weight.sum()
         self.classifies = isinstance(self.est, ske.PointwiseConstrainedClassifier)
-        self.centre = self.w @ self.X * self.est.fit_intercept
+        self.squared = self.est.loss == "squared_error"
+        # About the first row, so that a constant column becomes exactly zero.
+        self.centre = (self.X[0] + self.w @ (self.X - self.X[0])) * self.est.fit_intercept
         if self.classifies:
             self.classes = np.unique(case.y)
             self.k = 1 if len(self.classes) == 2 else len(self.classes)
@@ -72,7 +85,7 @@ class Oracle:
 
         weights = cp.multiply(self.W, np.sqrt(ridge / 2) / self.scale[:, None])
         self.cost = self.objective() + (cp.sum_squares(weights) if ridge else 0)
-        self.hinges = [h for h in self.all_hinges() if h.gamma and np.isfinite(h.threshold).any()]
+        self.hinges = [h for h in self.all_hinges() if h.gamma]
 
     def outputs(self, X):
         z = ((X - self.centre) / self.scale) @ self.W
@@ -146,9 +159,8 @@ class Oracle:
                 est.tolerance(self.case.X, self.case.y)[self.kept] if per_row else est.tolerance
             )
             loss = self.loss(self.X, self.y, getattr(est, "side", "both"))
-            yield Hinge(
-                None, self.w, loss, self.threshold(tolerance) * np.ones(n), est.gamma, self.unit
-            )
+            bound = self.threshold(tolerance) * np.ones(n)
+            yield Hinge(None, self.w, loss, bound, est.gamma, self.unit, self.squared)
         for name, c in (est.constraints or {}).items():
             if isinstance(c, ske.RequiredCases):
                 w = np.full(len(c.y), 1 / len(c.y))
@@ -156,7 +168,7 @@ class Oracle:
                     loss, bound = self.loss(c.X, c.y), self.threshold(c.tolerance)
                 else:
                     loss, bound = self.rival_lead(self.outputs(c.X), c.y), -c.margin
-                yield Hinge(name, w, loss, np.full(len(w), bound), c.gamma, self.unit)
+                yield Hinge(name, w, loss, np.full(len(w), bound), c.gamma, self.unit, self.squared)
                 continue
             transforms = c.transform if isinstance(c.transform, list) else [c.transform]
             for transform in transforms:
@@ -166,34 +178,74 @@ class Oracle:
                         d = d @ (np.eye(self.k) - 1 / self.k)
                     # Clarabel's tolerances are absolute, and would swamp a small hard bound.
                     size = c.tolerance if np.isinf(c.gamma) else self.spread
-                    loss = cp.sum(cp.square(d * (self.spread / size)), axis=1)
-                    yield Hinge(name, w, loss, np.full(n, c.tolerance**2), c.gamma, size**2)
-                elif self.classifies:
+                    gain, bound = self.spread / size, np.full(n, c.tolerance**2)
+                    loss = cp.sum(cp.square(d * gain), axis=1)
+                    yield Hinge(name, w, loss, bound, c.gamma, size**2, True, gain)
+                    continue
+                # They would swamp a small step too.
+                gain = 1 / np.abs((transform(self.X) - self.X) / self.scale).max()
+                if self.classifies:
                     label = self.classes[1] if c.label is None else c.label
-                    yield Hinge(name, w, self.rival_lead(d, [label] * n), np.zeros(n), c.gamma, 1.0)
+                    fall = self.rival_lead(d * gain, [label] * n)
                 else:
-                    yield Hinge(name, w, -d[:, 0], np.zeros(n), c.gamma, self.unit)
+                    fall = -d[:, 0] * gain
+                yield Hinge(name, w, fall, np.zeros(n), c.gamma, self.unit / gain, gain=gain)
 
-    def measure(self):
-        """Return the objective at the variables' values, and each hard constraint's excess."""
-        value, excesses = self.unit * float(self.cost.value), []
+    def model(self):
+        """Return the variables' values as a model, or None if a solve left none."""
+        if self.W.value is None:
+            return None
+        coef = self.W.value * self.spread / self.scale[:, None]
+        b = np.zeros(self.k) if self.b.value is None else self.b.value[0] * self.est.fit_intercept
+        return np.vstack([coef, self.offset + self.spread * b - self.centre @ coef])
+
+    def measure(self, model, roundings=0):
+        """Return a model's objective without its hard constraints, and whether it meets them.
+
+        Each output is taken to be wrong by so many roundings of its sum in the user's columns.
+        """
+        coef, intercept = model[:-1], model[-1]
+        self.W.value = coef * self.scale[:, None] / self.spread
+        self.b.value = (intercept + self.centre @ coef - self.offset)[None] / self.spread
+        size = np.max(np.abs(self.X) @ np.abs(coef) + np.abs(intercept)) / self.spread
+        error = roundings * np.finfo(float).eps * size
+
+        def worsened(loss, error, squared):
+            return loss + 2 * error * (np.sqrt(np.abs(loss)) + (error if squared else 1))
+
+        squared = self.squared and not isinstance(self.est.objective, ske.TotalVariation)
+        value, feasible = self.unit * float(worsened(self.cost.value, error, squared)), True
         for hinge in self.hinges:
-            excess = np.maximum(hinge.unit * hinge.loss.value - hinge.threshold, 0)
-            hard = np.isinf(hinge.gamma)
-            excesses.append(excess * hard)
-            value += 0 if hard else hinge.gamma * hinge.weight @ excess
-        return value, excesses
+            loss = worsened(hinge.loss.value, error * hinge.gain, hinge.squared)
+            excess = np.maximum(hinge.unit * loss - hinge.threshold, 0)
+            if np.isinf(hinge.gamma):
+                feasible &= not excess.any()
+            else:
+                value += hinge.gamma * hinge.weight @ excess
+        return value, feasible
+
+    def upper_bound(self, model):
+        """Return an objective that a model attains whatever the rounding, or infinity."""
+        value, feasible = self.measure(model, ROUNDINGS)
+        return value if feasible else np.inf
+
+    def mended_value(self, model):
+        """Return the best upper bound on the way from a model to the one with most room."""
+        _, safe = self.room()
+        step = 0 if safe is None else safe - model
+        return min(self.upper_bound(model + t * step) for t in (0, *np.logspace(-12, 0, 25)))
 
     def objective_of(self, fitted):
-        coef = np.reshape(fitted.coef_, (self.k, -1)).T
-        self.W.value = coef * self.scale[:, None] / self.spread
-        self.b.value = (fitted.intercept_ + self.centre @ coef - self.offset)[None] / self.spread
-        return self.measure()[0]
+        """Return a fitted estimator's objective, and how much of it may be rounding."""
+        model = np.vstack([np.reshape(fitted.coef_, (self.k, -1)).T, fitted.intercept_])
+        value, _ = self.measure(model)
+        return value, self.measure(model, ROUNDINGS)[0] - value
 
     def solve(self, solver="CLARABEL"):
         objective, bounds = self.cost, []
-        for hinge in self.hinges:
-            rows = np.flatnonzero(np.isfinite(hinge.threshold))
+        hinges = [hinge for hinge in self.hinges if len(hinge.rows)]
+        for hinge in hinges:
+            rows = hinge.rows
             allowed = hinge.threshold[rows] / hinge.unit
             if np.isfinite(hinge.gamma):
                 relaxation = cp.Variable(len(rows), nonneg=True)
@@ -201,30 +253,34 @@ class Oracle:
                 allowed = allowed + relaxation
             bounds.append(hinge.loss[rows] <= allowed)
         problem = cp.Problem(cp.Minimize(objective), bounds)
-        if not _run(problem, solver) or self.W.value is None:
+        if not _run(problem, solver) or (model := self.model()) is None:
             return Answer(problem.status or "failed")
 
-        value, excesses = self.measure()
-        answer = Answer(problem.status, value, 0.0, 0.0)
-        for hinge, bound, excess in zip(self.hinges, bounds, excesses, strict=True):
-            prices = np.zeros(len(excess))
-            prices[np.isfinite(hinge.threshold)] = bound.dual_value * self.unit / hinge.unit
+        answer = Answer(problem.status, self.measure(model)[0], model)
+        for hinge, bound in zip(hinges, bounds, strict=True):
+            prices = np.zeros(len(hinge.weight))
+            prices[hinge.rows] = bound.dual_value * self.unit / hinge.unit
             answer.multipliers[hinge.name] = prices / hinge.weight
-            answer.excess = max(answer.excess, excess.max() / hinge.unit)
-            answer.slack += prices @ excess
         return answer
 
     def room(self):
-        """Return a margin, in units of the losses, by which a model meets every hard constraint."""
-        hard = [hinge for hinge in self.hinges if np.isinf(hinge.gamma)]
-        margin, slacks = cp.Variable(), []
-        for hinge in hard:
-            rows = np.flatnonzero(np.isfinite(hinge.threshold))
-            slacks.append(hinge.threshold[rows] / hinge.unit - hinge.loss[rows])
-        bounds = [margin <= 1, cp.abs(self.W) <= 1e4, *(slack >= margin for slack in slacks)]
+        """Return the widest margin by which a model meets every hard constraint, and that model.
+
+        The margin is a share of each row's own bound, or else a tight bound would never leave any.
+        """
+        slacks = []
+        for hinge in self.hinges:
+            if np.isinf(hinge.gamma) and len(hinge.rows):
+                allowed = hinge.threshold[hinge.rows] / hinge.unit
+                size = np.where(allowed > 0, np.minimum(allowed, 1), 1)
+                slacks.append((allowed - hinge.loss[hinge.rows], size))
+        if not slacks:
+            return 1.0, np.zeros((len(self.scale) + 1, self.k))
+        margin = cp.Variable()
+        bounds = [margin <= 1, cp.abs(self.W) <= 1e4, *(s >= margin * size for s, size in slacks)]
         if not _run(cp.Problem(cp.Maximize(margin), bounds), "CLARABEL") or margin.value is None:
-            return np.nan
-        return min((slack.value.min() for slack in slacks), default=1.0)
+            return np.nan, None
+        return min((slack.value / size).min() for slack, size in slacks), self.model()
 
 
 def _run(problem, solver):
@@ -233,7 +289,7 @@ def _run(problem, solver):
         warnings.simplefilter("ignore")  # Inaccuracy shows in the status and in the measured value.
         for options in [tight, {}] if solver == "CLARABEL" else [{}]:
             try:
-                problem.solve(solver, canon_backend="SCIPY", **options)
+                problem.solve(solver, **options)
                 return True
             except cp.SolverError:
                 continue
