@@ -1,5 +1,9 @@
 """Objectives and multipliers of the exact solver, against Clarabel and HiGHS."""
 
+from collections import Counter
+from dataclasses import replace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +11,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from skeverywhere import (
     Huber,
+    InfeasibleToleranceError,
     Invariance,
     Monotonic,
     PointwiseConstrainedClassifier,
@@ -16,8 +21,9 @@ from skeverywhere import (
     StayClose,
     TotalVariation,
 )
-from tests.campaign import FALSE_CLAIMS, judge, random_case
+from tests.campaign import FALSE_CLAIMS, judge, summarise
 from tests.oracle import Case, Oracle
+from tests.random_problems import random_case, widened_case
 
 N_ROWS = 60
 GAMMAS = [0.0, 0.5, 5.0, np.inf]
@@ -39,11 +45,11 @@ def problem(n_classes=0, n_outputs=1, **parameters):
 
 
 def assert_matches(case, solver="CLARABEL", multipliers=True):
-    fitted, answer = case.fit(), Oracle(case).solve(solver)
-    certificate = fitted.certificate_
+    fitted, oracle = case.fit(), Oracle(case)
+    certificate, answer = fitted.certificate_, oracle.solve(solver)
     assert certificate.status == "optimal"
     assert certificate.primal == pytest.approx(answer.value, rel=1e-6)
-    assert certificate.dual <= (answer.value + answer.slack) * (1 + 1e-9)
+    assert certificate.dual <= oracle.mended_value(answer.model) * (1 + 1e-9) < np.inf
     ours = {name: c.dual_coef_ for name, c in fitted.constraints_.items()} | {
         None: fitted.dual_coef_
     }
@@ -144,35 +150,66 @@ def test_total_variation(gamma):
     assert_matches(Case(estimator, x[:, None], np.sin(x)), "HIGHS", multipliers=False)
 
 
-# Each of these once failed to converge, crawled, overflowed or, the last, misled the oracle.
-MENDED_SEEDS = [
-    10,
-    12,
-    15,
-    18,
-    58,
-    87,
-    153,
-    158,
-    174,
-    181,
-    197,
-    199,
-    219,
-    223,
-    259,
-    262,
-    276,
-    405,
-    1063,
-]
+# Each of these once failed to converge, crawled, overflowed or misled the oracle.
+VERDICTS = {
+    **dict.fromkeys([10, 12, 15, 58, 87, 153, 158, 174, 181, 199, 223, 262, 276, 1063], "optimal"),
+    **dict.fromkeys([18, 197, 219, 259], "infeasible"),
+    # Clarabel stops short of these optima, which are close to zero.
+    **dict.fromkeys([405, 700033, 700194], "optimal, unconfirmed"),
+}
+WIDENED_VERDICTS = {
+    **dict.fromkeys([24, 46, 115, 143, 402], "optimal"),  # Tolerances over many decades.
+    **dict.fromkeys([55, 246], "optimal"),  # Monotonic steps.
+    **dict.fromkeys([153, 326], "optimal"),  # Targets with an offset.
+    271: "optimal",  # Wide data with a timestamp.
+    **dict.fromkeys([152, 223], "infeasible"),
+}
 
 
-@pytest.mark.parametrize("seed", MENDED_SEEDS)
-def test_problems_from_the_campaign(seed):
-    assert judge(random_case(seed)) in ("optimal", "optimal, oracle worse or failed", "infeasible")
+@pytest.mark.parametrize(("seed", "verdict"), VERDICTS.items())
+def test_problems_from_the_campaign(seed, verdict):
+    assert judge(random_case(seed)) == verdict
+
+
+@pytest.mark.parametrize(("seed", "verdict"), WIDENED_VERDICTS.items())
+def test_problems_from_the_widened_campaign(seed, verdict):
+    assert judge(widened_case(seed)) == verdict
 
 
 @pytest.mark.parametrize("seed", [217, 343, 1077, 1901])
 def test_problems_at_the_limit_of_rounding_get_no_false_claim(seed):
+    assert Oracle(random_case(seed)).solve().model is not None
     assert judge(random_case(seed)) not in FALSE_CLAIMS
+
+
+@pytest.mark.parametrize("gamma", [2.0, np.inf])
+@pytest.mark.parametrize(
+    ("verdict", "factors"),
+    [
+        ("bound above optimum", {"dual": 1 + 1e-5}),
+        ("false optimal", {"primal": 1 + 1e-5}),
+        ("wrong objective", {"primal": 1 - 1e-5}),
+    ],
+)
+def test_the_campaign_catches_a_false_certificate(verdict, factors, gamma):
+    case = problem(gamma=gamma)
+    fitted = case.fit()
+    lies = {name: factor * getattr(fitted.certificate_, name) for name, factor in factors.items()}
+    fitted.certificate_ = replace(fitted.certificate_, **lies)
+    case.fit = lambda: fitted
+    assert judge(case) == verdict
+
+
+@pytest.mark.parametrize("n_classes", [0, 3])
+def test_the_campaign_catches_a_false_conflict(n_classes):
+    case = problem(n_classes, gamma=np.inf)
+    case.fit = Mock(side_effect=InfeasibleToleranceError("No model meets it."))
+    assert judge(case) == "false infeasibility"
+
+
+def test_the_campaign_fails_without_its_oracle(monkeypatch):
+    cases = [problem(gamma=2.0), problem(gamma=np.inf, tolerance=0.1)]
+    assert summarise(Counter(map(judge, cases)))
+    monkeypatch.setattr("tests.oracle._run", lambda problem, solver: False)
+    for case in cases:
+        assert not summarise(Counter([judge(case)]))
