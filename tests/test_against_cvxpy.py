@@ -154,8 +154,6 @@ def test_total_variation(gamma):
 VERDICTS = {
     **dict.fromkeys([10, 12, 15, 58, 87, 153, 158, 174, 181, 199, 223, 262, 276, 1063], "optimal"),
     **dict.fromkeys([18, 197, 219, 259], "infeasible"),
-    # Clarabel stops short of these optima, which are close to zero.
-    **dict.fromkeys([405, 700033, 700194], "optimal, unconfirmed"),
 }
 WIDENED_VERDICTS = {
     **dict.fromkeys([24, 46, 115, 143, 402], "optimal"),  # Tolerances over many decades.
@@ -174,6 +172,13 @@ def test_problems_from_the_campaign(seed, verdict):
 @pytest.mark.parametrize(("seed", "verdict"), WIDENED_VERDICTS.items())
 def test_problems_from_the_widened_campaign(seed, verdict):
     assert judge(widened_case(seed)) == verdict
+
+
+@pytest.mark.parametrize("seed", [405, 700033, 700194])
+def test_optima_near_zero_that_clarabel_stops_short_of(seed):
+    case = random_case(seed)
+    assert judge(case) == "optimal, unconfirmed"
+    assert case.estimator.certificate_.primal < Oracle(case).solve().value
 
 
 @pytest.mark.parametrize("seed", [217, 343, 1077, 1901])
