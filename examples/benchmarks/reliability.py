@@ -270,6 +270,10 @@ def rival_objective(fitted, X, y, z):
         shifted = fitted.constraints["up"].transform(X)
         if fitted.preprocessor is not None:
             shifted = clone(fitted.preprocessor).fit(X).transform(shifted)
+        # A model that ignores the shifted columns is monotonic, and often the best such.
+        fixed = (shifted == Z).all(axis=0)
+        blind = ordinary_model(Z * fixed, y, classifies, fitted.alpha, weight)
+        models.append(blind * np.r_[fixed, True][:, None])
         models = [m for m in models if falls(outputs(Z, m), outputs(shifted, m)) <= 0]
     return min((objective(fitted, outputs(Z, m), y, m[:-1]) for m in models), default=np.inf)
 
