@@ -32,6 +32,12 @@ class Constraint(BaseEstimator, ABC):
         """Whether a tolerance of zero asks for equality, which rounding alone would break."""
         return False
 
+    @property
+    def _n_transforms(self) -> int:
+        """The number of changed copies of the training rows that it holds."""
+        transform = getattr(self, "transform", ())
+        return len(transform) if isinstance(transform, Sequence) else 1
+
     def _own_sample(self, train: Sample) -> Sample:
         """Return the rows on which a fit imposes the requirement."""
         return train

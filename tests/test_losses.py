@@ -137,7 +137,7 @@ def test_a_tilted_tangent_stays_under_the_loss(case, spread, size):
     if isinstance(loss, residual.LogitDistance | logits.MultinomialLogLoss):  # Contrasts only.
         wanted -= wanted.mean(dim=1, keepdim=True)
     here = loss.expand(z, target)
-    change, drop = loss.tilt(z, target, wanted.clone())
+    change, drop = loss.fenchel_gap(z, target, wanted.clone())
     assert (drop >= -1e-14).all()
     for distance in (1e-3, 0.1, 1.0, 10.0, 1e3):
         for _ in range(5):
@@ -152,7 +152,7 @@ def test_a_tilted_tangent_touches_the_loss(case):
     loss, target, draw = case
     z, there = draw(), draw()
     here, other = loss.expand(z, target), loss.expand(there, target)
-    change, drop = loss.tilt(z, target, other.gradient - here.gradient)
+    change, drop = loss.fenchel_gap(z, target, other.gradient - here.gradient)
     assert_close(here.gradient + change, other.gradient)
     assert_close((here.value - drop)[:, 0] + dot(other.gradient, there - z), other.value[:, 0])
 

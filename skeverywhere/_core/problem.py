@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.rows import Rows, as_tensor
@@ -22,6 +23,9 @@ ERROR_BOUND = "__tolerance__"
 OBJECTIVE = "__objective__"
 BOUND: Key = (ERROR_BOUND, 0)
 
+Inputs = tuple[tuple[float, Rows], ...]  # Signs and views.
+Outputs = Callable[[Rows], Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -31,7 +35,7 @@ class Term:
     leaves its row free. The target is float64, apart from class indices for a user's function.
     """
 
-    inputs: tuple[tuple[float, Rows], ...]
+    inputs: Inputs
     loss: RowLoss
     target: Tensor
     weight: Tensor
@@ -58,7 +62,7 @@ class Term:
             return self.loss.threshold(self.tolerance[:1]).expand(len(self))
         return self.loss.threshold(self.tolerance)
 
-    def combine(self, outputs: Callable[[Rows], Tensor]) -> Tensor:
+    def combine(self, outputs: Outputs) -> Tensor:
         """Return the loss's argument, given the model's outputs on each view."""
         first, *rest = (
             sign * outputs(rows) if sign != 1 else outputs(rows) for sign, rows in self.inputs
@@ -77,6 +81,7 @@ class Problem:
 
     terms: Mapping[Key, Term]
     alpha: float
+    intercept: bool
     task: Task
     train: Rows
     y: np.ndarray
@@ -84,6 +89,7 @@ class Problem:
     sample_weight: np.ndarray | None
     group: Group
     encode: Callable[[Any], Rows]  # From further raw rows, such as a validation set.
+    domain: Domain | None = None  # Of the model's inputs, for a model that reads it.
 
     @property
     def typical(self) -> tuple[Rows, Tensor]:
@@ -110,7 +116,15 @@ class Function(Protocol):
         """Return the ‖weights‖² that alpha multiplies."""
 
 
-def output_cache(function: Function) -> Callable[[Rows], Tensor]:
+@runtime_checkable
+class ExactFunction(Function, Protocol):
+    """A model whose fit may come with a lower bound."""
+
+    def largest_sum(self, rows: Rows) -> float:
+        """Return the largest sum of magnitudes that is added up in an output."""
+
+
+def output_cache(function: Function) -> Outputs:
     """Wrap a fitted model so that it evaluates each view once."""
     cache: dict[Rows, Tensor] = {}
 
@@ -130,10 +144,9 @@ class Solution:
     multipliers: Mapping[Key, np.ndarray]  # A term that is missing has multipliers of zero.
     n_iter: int = 1
     bound: float = math.nan  # A proved lower bound on the optimum, if the solver has one.
-    rounding: float = 0.0  # The gap that rounding alone explains.
     advice: str | None = None  # Why the solver stopped short, and what to change.
     preliminary: bool = False  # The ordinary fit behind tolerance="auto".
-    workspace: Any = field(default=None, repr=False)  # The solver's own; never stored.
+    cache: object = field(default=None, repr=False)  # The solver's own; never stored.
 
 
 @dataclass(frozen=True)
@@ -143,6 +156,13 @@ class Conflict:
     rows: Mapping[Key, np.ndarray]  # The rows of each term that take part.
     factor: float  # The error bound's tolerances must grow by at least this factor.
     reason: str = ""
+
+
+class Feasibility(NamedTuple):
+    """What a search for a model within the hard constraints found."""
+
+    conflict: Conflict | None
+    nearest: Function  # It may meet them, or after a conflict the loosened ones. Check it.
 
 
 class Infeasible(Exception):

@@ -132,6 +132,10 @@ class DenseRows(Rows):
         return np.unique(flat.view(f"V{flat[0].nbytes}")[:, 0], return_inverse=True)[1]
 
 
+class FeatureRows(DenseRows):
+    """Rows that already are a linear model's features, and pass through its feature map."""
+
+
 class SparseRows(Rows):
     """A CSR matrix, of which no more than a batch is ever dense."""
 

@@ -25,13 +25,16 @@ def check_lengths(n_rows: int, y: np.ndarray) -> None:
         raise ValueError("X has 0 samples, and at least one is needed.")
 
 
+def equal_weights(n_rows: int, group: Group) -> Tensor:
+    return torch.tensor(1 / group.total(n_rows), dtype=torch.float64).expand(n_rows)
+
+
 def normalized_weights(
     sample_weight: np.ndarray | None, n_rows: int, group: Group
 ) -> tuple[Tensor, float]:
     """Return row weights that sum to 1 over the group, and the sum that they had."""
     if sample_weight is None:
-        total = group.total(n_rows)
-        return torch.tensor(1 / total, dtype=torch.float64).expand(n_rows), total
+        return equal_weights(n_rows, group), group.total(n_rows)
     total = group.total(float(sample_weight.sum()))
     return torch.from_numpy(sample_weight / total), total
 

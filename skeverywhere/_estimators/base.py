@@ -12,10 +12,11 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from skeverywhere._core.certificate import Certificate, violations
+from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.group import Group, ProcessGroup
 from skeverywhere._core.losses.base import RowLoss
+from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import Function, Solution, output_cache
 from skeverywhere._core.rows import is_numeric_array, unwrap_tensor
 from skeverywhere._core.sample import Sample, check_lengths, normalized_weights

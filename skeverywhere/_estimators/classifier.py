@@ -20,6 +20,8 @@ from skeverywhere._estimators.docstrings import with_shared_docs
 from skeverywhere._estimators.validation import required_targets
 from skeverywhere.constraints import Constraint
 
+MOST_LOGITS = 2**27  # Rows times classes: 1 GiB, of which a solver holds about ten.
+
 
 @with_shared_docs
 class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
@@ -211,6 +213,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
             raise ValueError(
                 f"A classifier needs two classes; y has one class, {classes.tolist()}."
             )
+        _check_class_count(len(classes), int(group.total(len(y))), group.largest(len(y)))
         if self.objective is None and not shares.all():
             raise ValueError(
                 f"The classes {classes[shares == 0].tolist()} have no row of positive weight, so "
@@ -228,4 +231,17 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         raise ValueError(
             "loss must be 'log_loss' or a function (output, y) -> one loss per row; "
             f"got {self.loss!r}."
+        )
+
+
+def _check_class_count(n_classes: int, n_rows: int, largest_shard: float) -> None:
+    if n_classes > max(n_rows / 2, 1000):
+        raise ValueError(
+            f"y has {n_classes:,} classes in {n_rows:,} rows, so it looks like an id or a "
+            "measurement. Pass the column of labels, merge rare classes, or use the regressor."
+        )
+    if n_classes > 2 and n_classes * largest_shard > MOST_LOGITS:
+        raise ValueError(
+            f"{n_classes:,} classes on {largest_shard:,.0f} rows need too much memory: rows times "
+            f"classes may be {MOST_LOGITS:,} at most. Merge rare classes, or use fewer rows."
         )

@@ -18,6 +18,7 @@ from skeverywhere.constraints import Constraint
 from skeverywhere.objectives import Objective
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
+MOST_COPIED_ENTRIES = 300_000_000  # 2.4 GB, and as much again for the differences.
 NEGLIGIBLE = 1e-80  # Below the rounding errors of the smallest targets that a fit accepts.
 
 
@@ -48,12 +49,24 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def compile_constraints(constraints: Mapping[str, Constraint], train: Sample) -> dict[Key, Term]:
+    _check_copies(sum(c._n_transforms for c in constraints.values()), train)
     terms: dict[Key, Term] = {}
     for name, constraint in constraints.items():
         with _blaming(name):
             parts = constraint._terms(constraint._own_sample(train))
         terms.update({(name, part): term for part, term in enumerate(parts)})
     return terms
+
+
+def _check_copies(n_transforms: int, train: Sample) -> None:
+    # Each transform copies the encoded rows, and takes about ten vectors of outputs.
+    entries = getattr(train.rows.data, "size", 0) + 5 * len(train) * train.task.n_outputs
+    if n_transforms > (allowed := max(MOST_COPIED_ENTRIES // entries, 2)):
+        raise ValueError(
+            f"{n_transforms} transforms need too much memory, as each makes a copy of the "
+            f"{len(train):,} rows. Use at most {allowed} over all constraints, or fewer rows. For "
+            "a linear model, one Shift for each column is enough."
+        )
 
 
 def check_constraints(

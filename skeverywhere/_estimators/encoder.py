@@ -12,8 +12,9 @@ from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
 
+from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import Rows, column_names
+from skeverywhere._core.rows import DenseRows, Rows, column_names
 from skeverywhere._core.sklearn_private import own_requests
 from skeverywhere._estimators.validation import raw_rows
 from skeverywhere.models.base import Model
@@ -28,6 +29,7 @@ class Encoder:
     model: Model
     preprocessor: Any
     layout: str
+    domain: Domain | None = None
 
     @classmethod
     def fit(
@@ -46,7 +48,10 @@ class Encoder:
                 preprocessor = _fit_clone(preprocessor, _expendable(rows), targets, weights)
             # Every rank must use the same features.
             preprocessor = group.gather(preprocessor if group.rank == 0 else None)[0]
-        encoder = cls(copy.copy(model), preprocessor, _layout(X, model))
+        domain = None
+        if model._reads_domain:
+            domain = Domain.of(X if preprocessor is None else preprocessor.transform(X))
+        encoder = cls(copy.copy(model), preprocessor, _layout(X, model), domain)
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
         return encoder
@@ -54,7 +59,7 @@ class Encoder:
     def __call__(self, X: Any) -> Rows:
         if self.preprocessor is not None:
             X = self.preprocessor.transform(_expendable(X))
-        return self.model._rows(X)
+        return self.model._rows(X) if self.domain is None else DenseRows(self.domain.points(X))
 
     def alike(self, X: Any) -> Rows:
         """Encode a constraint's rows, which must be laid out like the training rows."""
@@ -69,7 +74,7 @@ class Encoder:
 
     def like(self, X: Any) -> Self:
         """Return this encoder for a sample of other raw rows."""
-        return type(self)(self.model, self.preprocessor, _layout(X, self.model))
+        return type(self)(self.model, self.preprocessor, _layout(X, self.model), self.domain)
 
 
 def _with_reference_rows(

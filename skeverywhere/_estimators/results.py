@@ -10,9 +10,19 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Bunch
 
-from skeverywhere._core.certificate import Certificate, Outputs, certify, violations
+from skeverywhere._core.certificate import Certificate
+from skeverywhere._core.certify import certify
 from skeverywhere._core.group import Group
-from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Problem, Solution, output_cache
+from skeverywhere._core.objective import violations
+from skeverywhere._core.problem import (
+    BOUND,
+    OBJECTIVE,
+    Key,
+    Outputs,
+    Problem,
+    Solution,
+    output_cache,
+)
 from skeverywhere._estimators import compilation
 from skeverywhere._estimators.conflicts import listed
 from skeverywhere._estimators.training import Training

@@ -14,6 +14,7 @@ from sklearn.utils import check_random_state
 
 from skeverywhere._core.group import Group
 from skeverywhere._core.problem import (
+    BOUND,
     Conflict,
     Function,
     Infeasible,
@@ -25,6 +26,7 @@ from skeverywhere._core.problem import (
 from skeverywhere._core.rows import CPU
 from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
 from skeverywhere._core.sklearn_private import num_samples
+from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere._estimators import compilation, conflicts
 from skeverywhere._estimators.encoder import Encoder
 from skeverywhere._estimators.monitor import Monitor, Observer
@@ -102,7 +104,9 @@ class Training:
         terms = compilation.with_error_bound(self._objective, self._errors, train, tolerance, gamma)
         return Problem(
             terms={**terms, **self._extra},
-            alpha=float(self.estimator.alpha),
+            alpha=float(self.estimator.alpha if self.model._alpha is None else self.model._alpha),
+            domain=self.encoder.domain,
+            intercept=bool(self.estimator.fit_intercept),
             task=self.task,
             train=train.rows,
             y=self._y,
@@ -120,7 +124,7 @@ class Training:
         if self._auto_tolerance is None:
             self.configure(self.problem(1.0, gamma))  # Refuse before the ordinary fit, not after.
             unbounded = self.problem(math.inf, 0.0)
-            ordinary, _ = self.solve(unbounded, start, preliminary=True)
+            ordinary, self._ordinary_history = self.solve(unbounded, start, preliminary=True)
             self.ordinary = replace(ordinary, preliminary=True)
             self._auto_tolerance = self._error_quantile(ordinary)
         return self._auto_tolerance
@@ -135,7 +139,6 @@ class Training:
         return solver, Settings(
             tol=float(estimator.tol),
             max_iter=estimator.max_iter,
-            fit_intercept=bool(estimator.fit_intercept),
             device=select_device(estimator.device, solver),
             seed=self._seed,
         )
@@ -152,16 +155,34 @@ class Training:
     ) -> tuple[Solution, dict[str, np.ndarray]]:
         """Return the solution and its history. `tolerance` and `auto` only word a conflict."""
         solver, settings = self.configure(problem)
+        if auto and self._ordinary_suffices(problem):
+            return self.ordinary, self._ordinary_history
         title = "ordinary fit" if preliminary else type(solver).__name__.lower()
         verbose = bool(self.estimator.verbose) and self.group.rank == 0
         try:
-            if not solver._proves_infeasibility and (twins := conflicts.conflict_of_twins(problem)):
+            if not solver._proves_infeasibility and (twins := conflict_of_twins(problem)):
                 raise Infeasible(twins)
             with Monitor(title, verbose, observer) as monitor:
                 settings = replace(settings, report=monitor, preliminary=preliminary)
                 return solver._solve(problem, self.model, start, settings), monitor.history()
         except Infeasible as proof:
             raise self._worded(proof.conflict, problem, tolerance, auto) from None
+
+    def examine(
+        self, tolerance: float | np.ndarray
+    ) -> tuple[InfeasibleToleranceError | None, Function]:
+        problem = self.problem(tolerance, math.inf)
+        solver, settings = self.configure(problem)
+        conflict, nearest = solver._examine(problem, self.model, settings)
+        return conflict and self._worded(conflict, problem, tolerance, False), nearest
+
+    def _ordinary_suffices(self, problem):
+        bound = problem.terms[BOUND]
+        return (
+            not math.isnan(self.ordinary.bound)
+            and self.ordinary.advice is None
+            and (not bound.gamma or self._auto_tolerance >= self._worst)
+        )
 
     def on_training_rows(self, key: Key, problem: Problem) -> bool:
         return any(rows is self.train.rows for _, rows in problem.terms[key].inputs)
@@ -190,6 +211,7 @@ class Training:
                 (errors, np.ones(len(errors)) if weights is None else weights)
             )
             errors, weights = map(np.concatenate, zip(*shards, strict=True))
+        self._worst = errors.max()
         quantile = _quantile(errors, float(self.estimator.tolerance_quantile), weights)
         return max(quantile, self._rounding_floor(ordinary.function))
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +11,16 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
 from skeverywhere._core.group import Group
+from skeverywhere._core.objective import holds
+from skeverywhere._core.problem import BOUND, Function, output_cache
 from skeverywhere._core.unwrap import unwrap_for_fit
 from skeverywhere._estimators.training import Training
-from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.model_selection._inputs import check_estimator
 
 # Trial tolerances, relative to the spread of the targets. Any that is infeasible leads to the
 # answer, and the larger ones are easier to solve.
 TRIALS = (1e-3, 1e-6, 1e-9)
+ROUNDING_LEVEL = 1e-12  # The last trial, relative to the size of the targets.
 # A log loss below log 2 separates the classes, and larger weights then meet any tolerance.
 SEPARATING_TRIAL = 0.5
 
@@ -76,15 +79,14 @@ def smallest_tolerance(
     -------
     SmallestTolerance
         A float, with the conflicting `rows`. Where the estimator's tolerance differs by row, it is
-        a factor on all of them. It is 0, with no rows, if the classes are separable or a
-        billionth of the targets' spread can be met. It is infinite if the extra constraints
-        conflict among themselves.
+        a factor on all of them. It is 0, with no rows, if the classes are separable or a model
+        meets about 1e-12 of the targets' size. It is infinite if the extra constraints conflict
+        among themselves.
 
     Warns
     -----
     ConvergenceWarning
-        If a trial tolerance was neither met nor proved infeasible. The result is then 0, which is
-        only a lower bound.
+        If nothing could be proved. The result is then NaN.
 
     Examples
     --------
@@ -112,24 +114,26 @@ def smallest_tolerance(
     if one_sided and estimator.fit_intercept and not estimator.constraints:
         return SmallestTolerance(0.0)  # The intercept alone can put every row on the free side.
     scalable = training.task.is_classification and not estimator.constraints
-    for trial in [SEPARATING_TRIAL] if scalable else TRIALS:
-        factor = trial * training.task.spread / _largest_finite(shape)
-        try:
-            met = _is_met(training, factor * shape)
-        except InfeasibleToleranceError as error:
+    task = training.task
+    floor = ROUNDING_LEVEL * (1 + np.abs(task.baseline).max() / task.spread)
+    trials = [SEPARATING_TRIAL] if scalable else [*(t for t in TRIALS if t > floor), floor]
+    for trial in trials:
+        factor = trial * task.spread / _largest_finite(shape)
+        error, nearest = training.examine(factor * shape)
+        if error is not None:
             value = error.smallest_tolerance * (factor if np.ndim(shape) else 1.0)
             return SmallestTolerance(value, error.rows, error.constraints)
-        if not met:
-            warnings.warn(
-                f"A {'factor' if np.ndim(shape) else 'tolerance'} of {factor:.3g} was neither met "
-                "nor proved infeasible, so 0 is only a lower bound. The model may be flexible "
-                "enough to fit every row, but only with huge weights: lower alpha, or use "
-                "tolerance_path to see which tolerances a fit reaches.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
-            break
-    return SmallestTolerance(0.0)
+    if _is_met(training, nearest, 1.3 * factor * shape):
+        return SmallestTolerance(0.0)
+    warnings.warn(
+        "No tolerance was proved infeasible, and the smallest ones were not met either, so the "
+        "result is NaN. The model may be flexible enough to fit every row, but only with weights "
+        "so large that rounding spoils it. Use fewer columns or an orthogonal basis, or use "
+        "tolerance_path to see which tolerances a fit reaches.",
+        ConvergenceWarning,
+        stacklevel=2,
+    )
+    return SmallestTolerance(math.nan)
 
 
 def _tolerance_shape(training: Training) -> float | np.ndarray:
@@ -143,10 +147,6 @@ def _largest_finite(values: float | np.ndarray) -> float:
     return float(np.max(values, where=np.isfinite(values), initial=0.0)) or 1.0
 
 
-def _is_met(training: Training, tolerance: float | np.ndarray) -> bool:
-    """Fit under a hard tolerance. Whether the fit is also optimal does not matter here."""
-    rule = (lambda X, y: tolerance) if np.ndim(tolerance) else tolerance
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        fitted, _ = training.estimator._fit_point(training, rule, math.inf, None)
-    return math.isfinite(fitted.certificate_.primal)
+def _is_met(training: Training, function: Function, tolerance: float | np.ndarray) -> bool:
+    problem = training.problem(tolerance, math.inf)
+    return holds(replace(problem, terms={BOUND: problem.terms[BOUND]}), output_cache(function))

@@ -46,6 +46,15 @@ class LinearFunction:
         result += self.intercept
         return result
 
+    def is_like(self, features: FeatureMap, shape: tuple[int, int]) -> bool:
+        """Say whether it can start a fit on these features, with weights of this shape."""
+        return self.coef.shape == shape and self.features == features
+
+    def largest_sum(self, rows: Rows) -> float:
+        spans = blocks(len(rows), self.coef.shape[1])
+        sizes = (abs(self.features(rows.subset(span)).data.astype(np.float64)) for span in spans)
+        return float(max((size @ abs(self.coef.T) + abs(self.intercept)).max() for size in sizes))
+
     def squared_norm(self) -> float:
         return float(np.square(self.coef).sum())
 

@@ -22,6 +22,16 @@ def column_means(rows: Rows, weight: Tensor, group: Group) -> Tensor:
     return first + group.sum(shift)
 
 
+def centered_product(rows: Rows, center: Tensor, values: Tensor) -> Tensor:
+    """Return (rows − center)ᵀ·values, for values of shape (n_rows, n_outputs)."""
+    if sparse.issparse(rows.data):
+        return torch.from_numpy(rows.data.T @ values.numpy()) - torch.outer(center, values.sum(0))
+    product = values.new_zeros(len(center), values.shape[1])
+    for block in blocks(len(rows), len(center)):
+        product.addmm_((rows.take(block, CPU) - center).T, values[block])
+    return product
+
+
 def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray, np.ndarray]:
     """Return the weighted mean and variance of each column."""
     mean = column_means(rows, weight, group)

@@ -6,13 +6,14 @@ from numbers import Real
 from typing import Any, Literal
 
 from skeverywhere._core.checks import check_choice, check_count, check_number
-from skeverywhere._core.problem import Problem, Solution
+from skeverywhere._core.objective import holds
+from skeverywhere._core.problem import Problem, Solution, output_cache
 from skeverywhere.models.base import Model
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.training.descent import Descent, Plan, Sampler
 from skeverywhere.solvers.training.finish import finish
 from skeverywhere.solvers.training.start import live_problem, objection_to
-from skeverywhere.solvers.training.terms import LiveProblem, holds
+from skeverywhere.solvers.training.terms import LiveProblem
 from skeverywhere.solvers.training.validation import EarlyStopping, Split, given_rows
 
 # Without max_iter: epochs enough for this many steps, within these limits.
@@ -142,7 +143,7 @@ class Adam(Solver):
         split = Split(problem, float(self.validation), settings.seed)
         start = start and split.narrow(start)
         solution = self._fit(split.training, split.validation, model, start, settings)
-        if solution.advice is None and not holds(solution.function, problem):
+        if solution.advice is None and not holds(problem, output_cache(solution.function)):
             advice = (
                 "These rows were held out for validation, so training never saw them. "
                 "Pass other rows as validation=(X, y), or use a finite gamma."

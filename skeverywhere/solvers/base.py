@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from sklearn.base import BaseEstimator
 
-from skeverywhere._core.problem import Function, Problem, Solution
+from skeverywhere._core.problem import Feasibility, Function, Problem, Solution
 from skeverywhere.models.base import Model
 
 
@@ -35,7 +35,6 @@ class Settings:
 
     tol: float
     max_iter: int | None  # None: the solver's default.
-    fit_intercept: bool
     device: torch.device
     seed: int
     report: Report = ignore_report
@@ -66,3 +65,7 @@ class Solver(BaseEstimator, ABC):
         belong to these rows, but may exceed this gamma. Its function may have another shape, and is
         then ignored.
         """
+
+    def _examine(self, problem: Problem, model: Model, settings: Settings) -> Feasibility:
+        """Decide whether the hard constraints can be met, if `_proves_infeasibility`."""
+        raise NotImplementedError

@@ -1,5 +1,9 @@
 """The full-batch solver for whatever Newton's method cannot take."""
 
+import warnings
+
+import torch
+
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.problem import Problem, Solution
 from skeverywhere.models.base import Model
@@ -13,6 +17,11 @@ from skeverywhere.solvers.training.start import live_problem, objection_to
 from skeverywhere.solvers.training.terms import LiveProblem
 
 LINEAR_PASSES, NETWORK_PASSES = 10_000, 1000
+STOPPED = "A callback stopped the training."
+NOT_RESTORED = (
+    "A search for any model within the constraints failed too, so they may be infeasible: check "
+    "those rows, loosen the constraints or give them a finite gamma."
+)
 
 
 class LBFGS(Solver):
@@ -25,7 +34,7 @@ class LBFGS(Solver):
     The estimator's `max_iter` limits the passes over the rows. A linear model gets 10,000 by
     default, and stops when the objective is stationary and the complementarity is within `tol` of
     it. A network gets 1,000, and uses them all without a warning; it may take as many again to
-    meet hard constraints.
+    meet hard constraints. Where those still fail, it moves to a nearby model that meets them.
 
     Parameters
     ----------
@@ -75,15 +84,32 @@ class LBFGS(Solver):
             else:
                 max_passes = settings.max_iter or NETWORK_PASSES
                 advice = None
-                if _descend(live, lagrangian, max_passes, settings) and not live.holds():
+                if not _descend(live, lagrangian, max_passes, settings):
+                    advice = None if live.holds() else STOPPED
+                elif not live.holds():
                     finish(live, chunk_size, max_passes, settings.report)
-            if not live.holds():
-                advice = (
-                    "The constraints may be infeasible: check those rows, loosen the constraints "
-                    "or give them a finite gamma. Otherwise raise max_iter."
-                )
+            if advice != STOPPED and not _restore(live, lagrangian, max_passes):
+                advice = f"{advice or ''} {NOT_RESTORED}".lstrip()
             n_passes = min(lagrangian.n_passes, max_passes)
             return Solution(live.trainable.export(), live.multipliers(), n_passes, advice=advice)
+
+
+def _restore(live: LiveProblem, lagrangian: AugmentedLagrangian, max_passes: int) -> bool:
+    """Make the hard constraints hold at any cost in the objective, and say whether they do."""
+    trainable, trained = live.trainable, live.trainable.position()
+    for margin in (1e-6, 1e-4, 1e-2):
+        if live.holds():
+            return True
+        lagrangian.restore(min(max_passes, 300), margin)
+    if live.holds():
+        return True
+    # Constraints that leave no room, such as steps that undo each other, still admit a constant.
+    trainable.move_to(torch.zeros_like(trained))
+    if live.holds():
+        warnings.warn("Only a constant model was found to meet the hard constraints.", stacklevel=2)
+        return True
+    trainable.move_to(trained)
+    return False
 
 
 def _converge(
@@ -97,11 +123,11 @@ def _converge(
         record = live.summary()
         stop = settings.report(record, lagrangian.n_passes / max_passes, live.snapshot)
         is_complementary = lagrangian.complementarity() <= settings.tol * abs(record["objective"])
-        if is_stationary and (lagrangian.is_rigid or (is_complementary and live.holds())):
+        if is_stationary and (lagrangian.is_at_limit or (is_complementary and live.holds())):
             return None
         if stop:
-            return "A callback stopped the training."
-        lagrangian.stiffen()
+            return STOPPED
+        lagrangian.increase_rho()
     return f"L-BFGS was still moving after {max_passes:,} passes. Raise max_iter, tol or alpha."
 
 

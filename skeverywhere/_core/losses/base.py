@@ -21,6 +21,7 @@ class RowLoss(ABC):
 
     convex = False
     quadratic = False  # Its Hessian is 2·I everywhere.
+    of_residual = False  # It depends on z − target alone.
     resolution = 0.0  # Absolute rounding error of a value near zero.
 
     @abstractmethod
@@ -37,6 +38,18 @@ class RowLoss(ABC):
 
     def at_error(self, error: float) -> float:
         return self.threshold(torch.tensor(error, dtype=torch.float64)).item()
+
+    def variation(self, z: Tensor, target: Tensor, noise: float) -> Tensor:
+        """Return how far ℓ can move when each output moves by `noise`, of shape (n_rows,)."""
+        return noise * (self.steepness(z, target).squeeze(1) + noise) + self.resolution
+
+    def steepness(self, z: Tensor, target: Tensor) -> Tensor:
+        """Return the 1-norm of each row's gradient, as a column. Only convex losses know it."""
+        raise NotImplementedError
+
+    def relaxed(self) -> "RowLoss | None":
+        """Return a loss below this one whose bounds are linear inequalities, if this has none."""
+        return None
 
     def on_side(self, side: str) -> "RowLoss":
         """Return the loss of errors in one direction, "over" or "under"."""
@@ -82,12 +95,15 @@ class SmoothLoss(RowLoss):
         """Return the value, the gradient and the curvature."""
 
     @abstractmethod
-    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """Tilt the tangent at `z`, and lower it until it is under the loss everywhere.
 
         Returns the nearest `change` of slope for which that is possible, and the drop, of shape
         (n_rows, 1). The drop is the Fenchel–Young gap ℓ(z) + ℓ*(q) − q·z at q = ∇ℓ(z) + change.
         """
+
+    def steepness(self, z: Tensor, target: Tensor) -> Tensor:
+        return row_sum(self.expand(z, target).gradient.abs())
 
     def straightened(self, tolerance: Tensor, n_outputs: int) -> "Straightened | None":
         """Return linear inequalities that say `error` ≤ `tolerance`, if there are any."""
@@ -120,6 +136,11 @@ class PolyhedralLoss(RowLoss):
 
     def value(self, z: Tensor, target: Tensor) -> Tensor:
         return self.pieces(z, target).amax(dim=1)
+
+    def steepness(self, z: Tensor, target: Tensor) -> Tensor:
+        pieces = self.pieces(z, target)
+        largest = torch.zeros_like(pieces).scatter_(1, pieces.argmax(dim=1, keepdim=True), 1.0)
+        return row_sum(self.slope(largest, target).abs())
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class BinaryLogLoss(SmoothLoss):
         curvature = log_right.exp().mul_(minus_wrong).neg_()
         return Expansion(log_right.neg_(), minus_wrong.mul_(target), Curvature(curvature))
 
-    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         # Work with the rarer class, whose probability keeps its digits.
         towards_rare = torch.ones_like(z).masked_fill_(z > 0, -1.0)
         logit = -z.abs()
@@ -73,17 +73,32 @@ class MultinomialLogLoss(SmoothLoss):
     def value(self, z: Tensor, target: Tensor) -> Tensor:
         return self._loss(log_probabilities(z), target).squeeze(1)
 
+    def relaxed(self) -> RowLoss:
+        return PairwiseLogLoss()
+
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
         log_p = log_probabilities(z)
         p = log_p.exp()
-        return Expansion(self._loss(log_p, target), p - target, Curvature(z.new_ones(len(z), 1), p))
+        gradient, curvature = p - target, Curvature(z.new_ones(len(z), 1), p)
+        # The entries sum to zero, which gives a probability near 1 the digits that it lacks.
+        gradient.addcmul_(p, row_sum(gradient), value=-1)
+        return Expansion(self._loss(log_p, target), gradient, curvature)
 
-    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         log_p = log_probabilities(z)
         p = log_p.exp()
-        q = (p + change).clamp_(min=0)
-        q /= row_sum(q)
-        return q - p, relative_entropy(q, log_p)
+        change = change.maximum(-p)
+        total = row_sum(change)
+        change = (change - p * total).div_(1 + total)  # So that p + change sums to 1.
+        return change, relative_entropy((p + change).clamp_(min=0), log_p)
+
+
+@dataclass(frozen=True)
+class PairwiseLogLoss(MultinomialLogLoss):
+    """The log loss against the strongest rival alone. It is only ever straightened."""
+
+    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
+        return BinaryLogLoss().straightened(tolerance, 1)._replace(loss=RivalLead())
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ TWO = torch.tensor(2.0, dtype=torch.float64)  # A scalar on the CPU goes with an
 class SquaredError(SmoothLoss):
     """ℓ = ‖r‖², with the error ‖r‖."""
 
-    quadratic = True
+    quadratic = of_residual = True
 
     def on_side(self, side: str) -> SmoothLoss:
         return HuberError(math.inf, side)
@@ -46,7 +46,7 @@ class SquaredError(SmoothLoss):
         r = self.residual(z, target)
         return Expansion(row_sum(r * r), r.add_(r), Curvature(TWO))
 
-    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         return change, row_sum(change * change).div_(4)
 
     def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened | None:
@@ -71,6 +71,8 @@ class HuberError(SmoothLoss):
 
     delta: float
     side: str = "both"
+
+    of_residual = True
 
     def on_side(self, side: str) -> Self:
         return type(self)(self.delta, side)
@@ -100,7 +102,7 @@ class HuberError(SmoothLoss):
         quadratic = (r == clipped).to(r.dtype)
         return Expansion(self._loss(r, clipped), 2 * clipped, Curvature(quadratic.mul_(2)))
 
-    def tilt(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         r = z - target
         clipped = self._clip(r)
         shift = self._clip(clipped + change / 2) - clipped
@@ -117,6 +119,8 @@ class AbsoluteError(PolyhedralLoss):
     """ℓ = |r| = max(r, −r). On one side it keeps one piece, and is negative where there is room."""
 
     side: str = "both"
+
+    of_residual = True
 
     def on_side(self, side: str) -> Self:
         return type(self)(side)

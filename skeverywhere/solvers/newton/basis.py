@@ -8,25 +8,31 @@ the rows need no copy.
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
 from scipy.linalg import LinAlgWarning
 from torch import Tensor
+from torch.nn.functional import pad
 
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import CPU, Rows, blocks
 from skeverywhere.models.moments import column_means, column_moments
+from skeverywhere.solvers.newton.settings import NewtonSettings
 
 EPS = torch.finfo(torch.float64).eps
-MOST_WHITENED_COLUMNS = 2500
-MOST_SPANNING_ROWS = 1000
-SPARSE_WHITENING_WORK = 2e10  # Rows times columns squared.
 
-WeightedRows = list[tuple[Rows, Tensor]]  # The training rows come first.
+
+class View(NamedTuple):
+    """Rows that a basis must resolve. Differences of rows have a `constant` of 0."""
+
+    rows: Rows
+    weight: Tensor
+    constant: float = 1.0
 
 
 def apply(operator: Tensor, columns: Tensor) -> Tensor:
@@ -47,7 +53,9 @@ class Basis:
     transform: Tensor  # T, or its diagonal.
     inverse: Tensor  # A left inverse of T, or its diagonal.
     intercept: bool
-    faithful: bool  # False if directions that may matter were lost in rounding.
+    ridge: float  # T whitens the rows' Gram matrix plus ridge times the identity.
+    faithful: bool = True  # False if directions that may matter were lost in rounding.
+    offset: Tensor | float = 0.0  # The solver's outputs and targets are the user's less this.
 
     @property
     def rank(self) -> int:
@@ -62,9 +70,10 @@ class Basis:
         return self.transform.ndim == 2
 
     def to(self, device: torch.device) -> "Basis":
-        tensors = (self.mean, self.deviation, self.transform, self.inverse)
-        mean, deviation, transform, inverse = (tensor.to(device) for tensor in tensors)
-        return Basis(mean, deviation, transform, inverse, self.intercept, self.faithful)
+        moved: dict[str, Any] = {
+            k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)
+        }
+        return replace(self, **moved)
 
     def express(self, rows: Tensor, constant: float) -> Tensor:
         """Express dense rows in this basis. Differences of rows have a `constant` of 0."""
@@ -82,19 +91,19 @@ class Basis:
         coef = apply(self.transform, theta[: self.rank])
         if not self.intercept:
             return coef, coef.new_zeros(coef.shape[1])
-        return coef, theta[-1] - self.mean @ coef
+        return coef, theta[-1] - self.mean @ coef + self.offset
 
     def parameters(self, coef: Tensor, intercept: Tensor) -> Tensor:
         """Return the θ that `weights` maps to these."""
         theta = apply(self.inverse, coef)
         if not self.intercept:
             return theta
-        return torch.cat([theta, (intercept + self.mean @ coef).unsqueeze(0)])
+        return torch.cat([theta, (intercept - self.offset + self.mean @ coef).unsqueeze(0)])
 
     @cached_property
     def coefficients(self) -> Tensor:
         """T, padded with zeros so that it applies to the whole of θ."""
-        return torch.nn.functional.pad(self.transform, (0, int(self.intercept)))
+        return pad(self.transform, (0, int(self.intercept)))
 
     @cached_property
     def norm_matrix(self) -> Tensor:
@@ -111,39 +120,48 @@ class Basis:
     def distortion(self, theta: Tensor) -> float:
         """Return the size of the error that the change of basis itself puts in an output."""
         reach = apply(self.transform.abs(), theta[: self.rank].abs())
-        return EPS * (self.deviation @ reach).max().item()
+        return EPS * (self.deviation @ reach + theta[self.rank :].abs().sum(dim=0)).max().item()
 
 
-def fit_basis(views: WeightedRows, ridge: float, intercept: bool, group: Group) -> Basis:
-    """Whiten SᵀS + ridge·I, where S stacks the views' weighted rows, or else scale its diagonal."""
-    train = views[0][0]
-    n_columns = train.data.shape[1]
-    n_rows = group.total(sum(len(rows) for rows, _ in views))
-    is_sparse = any(group.gather(any(sparse.issparse(rows.data) for rows, _ in views)))
-    whitenable = n_columns <= MOST_WHITENED_COLUMNS and (
-        not is_sparse or n_rows * n_columns**2 <= SPARSE_WHITENING_WORK
+def fit_basis(
+    views: list[View], ridge: float, intercept: bool, group: Group, settings: NewtonSettings
+) -> Basis:
+    """Whiten SᵀS + ridge·I, where S stacks the views' weighted rows, or else scale its diagonal.
+
+    The first view holds the training rows.
+    """
+    train = views[0]
+    n_columns = train.rows.data.shape[1]
+    n_rows = group.total(sum(len(view.rows) for view in views))
+    is_sparse = any(group.gather(any(sparse.issparse(view.rows.data) for view in views)))
+    whitenable = n_columns <= settings.most_whitened_columns and (
+        not is_sparse or n_rows * n_columns**2 <= settings.sparse_whitening_work
     )
     # Centring would fill a sparse matrix, and iterative solves cope with one large eigenvalue.
     if intercept and (whitenable or not is_sparse):
-        mean = column_means(*views[0], group)
+        mean = column_means(train.rows, train.weight, group)
     else:
         mean = torch.zeros(n_columns, dtype=torch.float64)
 
-    faithful = True
-    wide = n_columns > max(n_rows, 200) and n_rows <= MOST_SPANNING_ROWS
+    stack = _Stack(views, mean, ridge, intercept, group, settings)
+    wide = (
+        n_columns > max(n_rows, settings.fewest_wide_columns)
+        and n_rows <= settings.most_spanning_rows
+    )
     if wide and not is_sparse and group.size == 1:
-        deviation, transform, inverse = _span_rows(views, mean, ridge)
-    elif whitenable:
-        deviation, transform, inverse, faithful = _whiten(views, mean, ridge, group)
+        basis = stack.span_rows()
     else:
-        moments = (column_moments(rows, weight, group) for rows, weight in views)
-        squares = np.sum([var + np.square(m - mean.numpy()) for m, var in moments], axis=0)
-        deviation = torch.from_numpy(squares).sqrt()
-        transform = _column_scale(deviation, ridge)
-        inverse = torch.where(transform > 0, 1 / transform, 0.0)
+        basis = stack.whiten() if whitenable else stack.scale_columns()
     if ridge == 0:
-        _refuse_underflow(train, deviation, mean, group)
-    return Basis(mean, deviation, transform, inverse, intercept, faithful)
+        _refuse_underflow(train.rows, basis.deviation, mean, group)
+    return basis
+
+
+def mean_squares(view: View, center: Tensor, group: Group) -> Tensor:
+    """Return each column's weighted sum of squares around `center`."""
+    total = group.total(view.weight.sum().item())
+    mean, variance = map(torch.from_numpy, column_moments(view.rows, view.weight / total, group))
+    return total * (variance + (mean - view.constant * center).square())
 
 
 def _refuse_underflow(rows: Rows, deviation: Tensor, mean: Tensor, group: Group) -> None:
@@ -157,68 +175,111 @@ def _refuse_underflow(rows: Rows, deviation: Tensor, mean: Tensor, group: Group)
             raise ValueError("X has values too small to square in float64. Scale the columns.")
 
 
-def _stacked(views: WeightedRows, mean: Tensor) -> Iterator[Tensor]:
-    """Yield the blocks of S."""
-    for rows, weight in views:
-        for block in blocks(len(rows), len(mean)):
-            yield (rows.take(block, CPU) - mean).mul_(weight[block].sqrt().unsqueeze(1))
+class _Stack(NamedTuple):
+    """S: the centred and weighted rows of every view."""
+
+    views: list[View]
+    mean: Tensor
+    ridge: float
+    intercept: bool
+    group: Group
+    settings: NewtonSettings
+
+    def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the blocks of S, each with its column of ones, weighted alike."""
+        for rows, weight, constant in self.views:
+            center = constant * self.mean
+            for block in blocks(len(rows), len(self.mean)):
+                root = weight[block].sqrt().unsqueeze(1)
+                yield (rows.take(block, CPU) - center).mul_(root), constant * root
+
+    def _basis(self, deviation: Tensor, transform: Tensor, inverse: Tensor) -> Basis:
+        return Basis(self.mean, deviation, transform, inverse, self.intercept, self.ridge)
+
+    def _column_scale(self, deviation: Tensor) -> Tensor:
+        squares = deviation.square() + self.ridge
+        if not squares.isfinite().all():
+            raise ValueError("X has values too large to square in float64. Scale the columns.")
+        return torch.where(squares > 0, squares.rsqrt(), 0.0)
+
+    def scale_columns(self) -> Basis:
+        squares = [mean_squares(view, self.mean, self.group) for view in self.views]
+        deviation = torch.stack(squares).sum(dim=0).sqrt()
+        scale = self._column_scale(deviation)
+        return self._basis(deviation, scale, _reciprocal(scale))
+
+    def whiten(self) -> Basis:
+        size = len(self.mean)
+        gram = self.mean.new_zeros(size, size)
+        for block, _ in self._blocks():
+            gram.addmm_(block.T, block)
+        gram = self.group.sum(gram)
+        deviation = gram.diagonal().sqrt()
+        scale = self._column_scale(deviation)
+        gram.diagonal().add_(self.ridge)
+        gram.mul_(scale).mul_(scale.unsqueeze(1))
+        factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
+        if not failed:
+            identity = torch.eye(size, dtype=torch.float64)
+            root = torch.linalg.solve_triangular(factor, identity, upper=True)
+            if root.square().sum() < self.settings.largest_gram_condition:
+                return self._basis(deviation, scale.unsqueeze(1) * root, factor / scale)
+
+        # The Gram matrix squares the condition number and has lost too much. Its eigenvectors
+        # still give the weak directions columns of their own, and QR keeps each column's digits.
+        basis = self._orthogonalize(deviation, scale, torch.linalg.eigh(gram)[1].flip(1))
+        if self.ridge == 0 and basis.rank < scale.count_nonzero():
+            warnings.warn(
+                f"The columns are collinear to rounding: rank {basis.rank} of {size}. With "
+                "alpha=0 the other directions are left out. Set alpha > 0, or drop columns.",
+                LinAlgWarning,
+                stacklevel=2,
+            )
+        return basis
+
+    def span_rows(self) -> Basis:
+        """Keep only the span of the rows, in which the solution lies, so that T is narrow."""
+        stacked = torch.cat([block for block, _ in self._blocks()])
+        deviation = torch.linalg.vector_norm(stacked, dim=0)
+        scale = self._column_scale(deviation)
+        # A penalty fixes the metric in which the solution lies in the span, so columns cannot be
+        # scaled one by one. Those of like size are spanned together, or the large would hide them.
+        bands = torch.zeros_like(scale)
+        if self.ridge:
+            bands = (scale / scale.min()).log10().div(self.settings.band_decades).floor()
+        frames = []
+        for band in bands.unique():
+            columns = (bands == band).nonzero().ravel()
+            if self.ridge:
+                scale[columns] = scale[columns].min()
+            span = torch.linalg.qr(stacked[:, columns].mul_(scale[columns]).T).Q
+            frames.append(span.new_zeros(len(scale), span.shape[1]).index_copy_(0, columns, span))
+        del stacked
+        return self._orthogonalize(deviation, scale, torch.cat(frames, dim=1))
+
+    def _orthogonalize(self, deviation: Tensor, scale: Tensor, frame: Tensor) -> Basis:
+        """Whiten the directions scale·frame by QR, and drop those that are lost in rounding."""
+        directions = scale.unsqueeze(1) * frame
+        # A column of ones goes first, to absorb the rounding error of the mean.
+        n_ones = int(self.intercept)
+        factor = frame.new_zeros(0, n_ones + frame.shape[1])
+        for block, root in self._blocks():
+            block = torch.cat([root[:, :n_ones], block @ directions], dim=1)
+            factor = torch.linalg.qr(torch.cat([factor, block]), mode="r").R
+        penalty = torch.linalg.qr(math.sqrt(self.ridge) * directions, mode="r").R
+        stacked = torch.cat([*self.group.gather(factor), pad(penalty, (n_ones, 0))])
+        factor = torch.linalg.qr(stacked, mode="r").R[n_ones:, n_ones:]
+        _, singular, right = torch.linalg.svd(factor, full_matrices=False)
+        right = right @ frame.T
+        size = singular[0] + right.abs() @ ((self.mean.abs() + deviation) * scale)
+        noise = self.settings.rank_noise * EPS * size
+        kept = singular > noise
+        # Columns that are truly dependent leave a gap in the spectrum. Monomials fade away.
+        faithful = bool(kept.all() or (singular > self.settings.rank_gap * noise)[kept].all())
+        singular, right = singular[kept].unsqueeze(1), right[kept]
+        transform, inverse = (right * scale / singular).T, singular * right * _reciprocal(scale)
+        return replace(self._basis(deviation, transform, inverse), faithful=faithful)
 
 
-def _column_scale(deviation: Tensor, ridge: float) -> Tensor:
-    squares = deviation.square() + ridge
-    if not squares.isfinite().all():
-        raise ValueError("X has values too large to square in float64. Scale the columns.")
-    return torch.where(squares > 0, squares.rsqrt(), 0.0)
-
-
-def _whiten(
-    views: WeightedRows, mean: Tensor, ridge: float, group: Group
-) -> tuple[Tensor, Tensor, Tensor, bool]:
-    gram = mean.new_zeros(len(mean), len(mean))
-    for block in _stacked(views, mean):
-        gram.addmm_(block.T, block)
-    gram = group.sum(gram)
-    deviation = gram.diagonal().sqrt()
-    scale = _column_scale(deviation, ridge)
-    gram.diagonal().add_(ridge)
-    factor, failed = torch.linalg.cholesky_ex(scale.unsqueeze(1) * gram * scale, upper=True)
-    if not failed:
-        identity = torch.eye(len(mean), dtype=torch.float64)
-        root = torch.linalg.solve_triangular(factor, identity, upper=True)
-        if root.square().sum() < 1e9:
-            return deviation, scale.unsqueeze(1) * root, factor / scale, True
-
-    # The Gram matrix squares the condition number and has lost too much. QR has not.
-    factor = mean.new_zeros(0, len(mean))
-    for block in _stacked(views, mean):
-        factor = torch.linalg.qr(torch.cat([factor, block * scale]), mode="r").R
-    stacked = torch.cat([*group.gather(factor), torch.diag(math.sqrt(ridge) * scale)])
-    _, singular, right = torch.linalg.svd(stacked, full_matrices=False)
-    noise = 8 * EPS * (singular[0] + right.abs() @ ((mean.abs() + deviation) * scale))
-    kept = singular > noise
-    if ridge == 0 and kept.sum() < scale.count_nonzero():
-        warnings.warn(
-            f"The columns are collinear to rounding: rank {kept.sum()} of {len(mean)}. With "
-            "alpha=0 the other directions are left out. Set alpha > 0, or drop columns.",
-            LinAlgWarning,
-            stacklevel=2,
-        )
-    # Columns that are truly dependent leave a gap in the spectrum. Monomials fade into the noise.
-    faithful = bool(kept.all() or (singular[kept] > 1e4 * noise[kept]).all())
-    return deviation, *_from_svd(singular[kept], right[kept], scale), faithful
-
-
-def _span_rows(views: WeightedRows, mean: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Keep only the span of the rows, in which the solution lies, as T has a column per row."""
-    stacked = torch.cat(list(_stacked(views, mean)))
-    deviation = torch.linalg.vector_norm(stacked, dim=0)
-    # A penalty fixes the metric in which the solution lies in the span.
-    scale = torch.ones_like(mean) if ridge else _column_scale(deviation, ridge)
-    left, singular, _ = torch.linalg.svd(stacked.mul_(scale).T, full_matrices=False)
-    kept = singular > 64 * EPS * singular[0]
-    return deviation, *_from_svd((singular[kept] ** 2 + ridge).sqrt(), left.T[kept], scale)
-
-
-def _from_svd(singular: Tensor, right: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    unscale = torch.where(scale > 0, 1 / scale, 0.0)
-    return (right * scale).T / singular, singular.unsqueeze(1) * right * unscale
+def _reciprocal(scale: Tensor) -> Tensor:
+    return torch.where(scale > 0, 1 / scale, 0.0)

@@ -7,18 +7,20 @@ from torch import Tensor
 
 from skeverywhere._core.losses.base import Curvature, row_sum
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import Spikes
+from skeverywhere.solvers.newton.envelopes import ActiveHessian
 from skeverywhere.solvers.newton.program import Iterate, Program
 from skeverywhere.solvers.newton.systems import Direction
 
 Operator = Callable[[Tensor], Tensor]
 
-MOST_WOODBURY_ROWS = 2500
-CHECK_EVERY = 5  # Iterations between two reads of the residual from the device.
-
 
 def conjugate_gradients(
-    operator: Operator, preconditioner: Operator, rhs: Tensor, accuracy: float, max_iter: int
+    operator: Operator,
+    preconditioner: Operator,
+    rhs: Tensor,
+    accuracy: float,
+    max_iter: int,
+    check_every: int,
 ) -> Tensor:
     """Solve operator(x) = rhs, until the residual has shrunk by the factor `accuracy`."""
     x, residual = torch.zeros_like(rhs), rhs.clone()
@@ -27,13 +29,13 @@ def conjugate_gradients(
     goal = accuracy**2 * size
     for iteration in range(1, max_iter + 1):
         product = operator(direction)
-        bend = (direction * product).sum()
-        step = torch.where(bend > 0, size / bend, 0.0)
+        second_derivative = (direction * product).sum()
+        step = torch.where(second_derivative > 0, size / second_derivative, 0.0)
         x.addcmul_(step, direction)
         residual.addcmul_(step, product, value=-1)
         preconditioned = preconditioner(residual)
         size, previous = (residual * preconditioned).sum(), size
-        if iteration % CHECK_EVERY == 0 and not size > goal:
+        if iteration % check_every == 0 and not size > goal:
             break
         direction = preconditioned.addcmul_(
             torch.where(previous > 0, size / previous, 0.0), direction
@@ -45,50 +47,53 @@ class IterativeSystem:
     """Preconditioned conjugate gradients on products with the Hessian."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._sharp = program, False
+        self._program, self._exact = program, False
 
-    def sharpen(self) -> None:
-        self._sharp = True
+    def solve_exactly_next(self) -> None:
+        self._exact = True
 
     def solve(self, iterate: Iterate, gradient: Tensor) -> Direction:
-        program, space = self._program, self._program.space
+        program, scales = self._program, self._program.scales
         curvatures = [point.curvature() for point in iterate.points]
-        spikes = [point.spikes() for point in iterate.points]
-        damping = 1e-12 * space.unit / space.spread**2
+        active = [point.active_hessian() for point in iterate.points]
+        damping = 1e-12 * scales.curvature
 
         def hessian_times(direction: Tensor) -> Tensor:
-            outputs = program.outputs(direction)
+            outputs = program.changes(direction)
             changes = [
-                _slope_change(outputs[part.source], curvature, spike)
-                for part, curvature, spike in zip(program.parts, curvatures, spikes, strict=True)
+                _slope_change(outputs[part.source], curvature, rows)
+                for part, curvature, rows in zip(program.parts, curvatures, active, strict=True)
             ]
             product = program.pull_back(changes).add_(program.penalty.times(direction))
             return product.add_(direction, alpha=damping)
 
-        preconditioner = self._preconditioner(gradient, curvatures, spikes)
+        preconditioner = self._preconditioner(gradient, curvatures, active)
         # A lower bound needs a residual at rounding level; a step does not.
-        accuracy, max_iter = (1e-9, 2000) if self._sharp else (3e-2, 200)
-        step = conjugate_gradients(hessian_times, preconditioner, -gradient, accuracy, max_iter)
-        self._sharp = False
-        if space.logits:
+        settings = program.settings
+        limits = settings.proof_accuracy if self._exact else settings.step_accuracy
+        step = conjugate_gradients(
+            hessian_times, preconditioner, -gradient, *limits, settings.check_every
+        )
+        self._exact = False
+        if scales.logits:
             step -= step.mean(dim=1, keepdim=True)
-        return Direction(step, curvatures, sum(len(s.rows) for s in spikes if s is not None))
+        return Direction(step, curvatures, sum(len(s.rows) for s in active if s is not None))
 
     def _preconditioner(
-        self, like: Tensor, curvatures: list[Curvature | None], spikes: list[Spikes | None]
+        self, like: Tensor, curvatures: list[Curvature | None], active: list[ActiveHessian | None]
     ) -> Operator:
-        """Invert a diagonal for the smooth part, plus the stiffest active rows by Woodbury."""
-        program, space = self._program, self._program.space
+        """Invert a diagonal for the smooth part, plus the active rows by Woodbury."""
+        program, scales = self._program, self._program.scales
         smooth = sum(c.diagonal().mean(dim=1).sum().item() for c in curvatures if c is not None)
-        smooth = program.group.total(smooth) + 1e-6 * space.unit / space.spread**2
+        smooth = program.group.total(smooth) + 1e-6 * scales.curvature
         # In this basis the rows' Gram matrix is I − ridge·M, and the penalty is alpha·M.
-        norms = space.basis.norm_matrix
-        norms = norms.diagonal() if space.basis.whitened else norms
-        gram = (1 - space.ridge * norms).clamp(min=1e-12)
-        inverse = 1 / (smooth * gram + 2 * space.unit / space.spread**2 * space.ridge * norms)
+        norms = program.basis.norm_matrix
+        norms = norms.diagonal() if program.basis.whitened else norms
+        gram = (1 - program.basis.ridge * norms).clamp(min=1e-12)
+        inverse = 1 / (smooth * gram + 2 * scales.curvature * program.basis.ridge * norms)
         scale = inverse.unsqueeze(1)
 
-        found = _active_rows(program, spikes)
+        found = _active_rows(program, active)
         if found is None:
             return lambda residual: scale * residual
         rows, vectors = found
@@ -107,24 +112,26 @@ class IterativeSystem:
         return woodbury
 
 
-def _active_rows(program: Program, spikes: list[Spikes | None]) -> tuple[Design, Tensor] | None:
+def _active_rows(
+    program: Program, active: list[ActiveHessian | None]
+) -> tuple[Design, Tensor] | None:
     """Return the design with the most active rows and their vectors, if they are few enough."""
-    by_design: dict[int, list[Spikes]] = {}
-    for part, spike in zip(program.parts, spikes, strict=True):
-        if spike is not None and len(spike.rows):
-            by_design.setdefault(part.source, []).append(spike)
+    by_design: dict[int, list[ActiveHessian]] = {}
+    for part, rows in zip(program.parts, active, strict=True):
+        if rows is not None and len(rows.rows):
+            by_design.setdefault(part.source, []).append(rows)
     if not by_design or program.group.size > 1:
         return None
-    source = max(by_design, key=lambda key: sum(len(spike.rows) for spike in by_design[key]))
+    source = max(by_design, key=lambda key: sum(len(rows.rows) for rows in by_design[key]))
     index, vectors = map(torch.cat, zip(*by_design[source], strict=True))
-    if len(index) > MOST_WOODBURY_ROWS:
+    if len(index) > program.settings.most_woodbury_rows:
         return None
     return program.designs[source].subset(index), vectors
 
 
-def _slope_change(dz: Tensor, curvature: Curvature | None, spikes: Spikes | None) -> Tensor:
+def _slope_change(dz: Tensor, curvature: Curvature | None, active: ActiveHessian | None) -> Tensor:
     change = torch.zeros_like(dz) if curvature is None else curvature.times(dz)
-    if spikes is not None:
-        along = row_sum(dz[spikes.rows] * spikes.vectors)
-        change.index_add_(0, spikes.rows, along * spikes.vectors)
+    if active is not None:
+        along = row_sum(dz[active.rows] * active.vectors)
+        change.index_add_(0, active.rows, along * active.vectors)
     return change

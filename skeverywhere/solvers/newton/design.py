@@ -10,10 +10,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from skeverywhere._core.problem import Inputs
 from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks
-from skeverywhere.solvers.newton.basis import Basis, apply, transpose
-
-LARGEST_COPY = 2**22  # Entries: 32 MiB.
+from skeverywhere.solvers.newton.basis import Basis, View, apply, transpose
 
 
 class Design(ABC):
@@ -186,19 +185,23 @@ class SparseDesign(ImplicitDesign):
         return result + self._constant**2 * scale[-1] if basis.intercept else result
 
 
-def make_design(inputs: list[tuple[float, Rows]], basis: Basis) -> Design:
-    """Return the design of Σ sign·f(rows): one view, or the difference of two."""
-    constant = sum(sign for sign, _ in inputs)
-    data = inputs[0][1].data
-    if len(inputs) > 1:
-        first, *rest = (sign * rows.data.astype(np.float64) for sign, rows in inputs)
-        data = sum(rest, first)
+def combine(inputs: Inputs) -> tuple[Rows, float]:
+    """Return the rows of Σ sign·f(rows), one view or the difference of two, and Σ sign."""
+    if len(inputs) == 1:
+        return inputs[0][1], inputs[0][0]
+    first, *rest = (sign * rows.data.astype(np.float64) for sign, rows in inputs)
+    data = sum(rest, first)
+    return SparseRows(sparse.csr_array(data)) if sparse.issparse(data) else DenseRows(data), 0.0
+
+
+def make_design(view: View, basis: Basis, largest_copy: int) -> Design:
+    data, constant = view.rows.data, view.constant
     if sparse.issparse(data):
         return SparseDesign(sparse.csr_array(data), basis, constant)
-    if data.size <= LARGEST_COPY:
+    if data.size <= largest_copy:
         rows = DenseRows(data).take(slice(None), basis.mean.device)
         return ExplicitDesign(basis.express(rows, constant))
-    if len(data) * basis.size > LARGEST_COPY:
+    if len(data) * basis.size > largest_copy:
         return StreamedDesign(data, basis, constant)
     wide = (DenseRows(data).take(block, basis.mean.device) for block in blocks(*data.shape))
     return ExplicitDesign(torch.cat([basis.express(rows, constant) for rows in wide]))

@@ -1,8 +1,9 @@
 """Each term's augmented Lagrangian, as a function of its outputs.
 
-With g = ℓ − c, multipliers λ and a stiffness ρ, the hinge gamma·max(0, g) is replaced by its smooth
-envelope max over 0 ≤ μ ≤ gamma of μ·g − (μ − λ)²/2ρ. The maximiser μ = clip(λ + ρg, 0, gamma) is
-the effective multiplier. Where it is not clipped, the row is active and adds ρ∇g∇gᵀ to the Hessian.
+With g = ℓ − c, multipliers λ and a penalty parameter ρ, the hinge gamma·max(0, g) is replaced by
+its smooth envelope, the largest μ·g − (μ − λ)²/2ρ over 0 ≤ μ ≤ gamma. The maximiser
+μ = clip(λ + ρg, 0, gamma) is the effective multiplier. Where it is not clipped, the row is active
+and adds ρ∇g∇gᵀ to the Hessian.
 
 Quantities of one row are columns, of shape (n_rows, 1), so that they broadcast against outputs.
 """
@@ -23,7 +24,7 @@ def dot(a: Tensor, b: Tensor) -> float:
     return torch.dot(a.ravel(), b.ravel()).item()
 
 
-class Spikes(NamedTuple):
+class ActiveHessian(NamedTuple):
     """The curvature of the active rows: vector·vectorᵀ on each indexed row's outputs."""
 
     rows: Tensor  # A row may occur more than once.
@@ -50,19 +51,19 @@ class Envelope(ABC):
     gamma: float
 
     @abstractmethod
-    def at(self, z: Tensor, pull: "Pull | None") -> "Point":
+    def at(self, z: Tensor, dual: "DualState | None") -> "Point":
         """Evaluate the envelope at the outputs `z`."""
 
     @abstractmethod
     def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
-        """Return λ in the shape that `Pull` holds, from one multiplier per row."""
+        """Return λ in the shape that `DualState` holds, from one multiplier per row."""
 
 
-class Pull(NamedTuple):
+class DualState(NamedTuple):
     """The state of a constraint between two updates: μ = clip(offset + ρ·ℓ)."""
 
     multipliers: Tensor  # λ
-    stiffness: float  # ρ
+    rho: float  # ρ
     offset: Tensor  # λ − ρ·c, for the threshold c that is aimed at.
     # An update throws most active rows out of their narrower band, and Newton's method would have
     # to find them again one by one. For one step, these rows count as active and go unclipped.
@@ -73,7 +74,7 @@ class Point(ABC):
     """An envelope at given outputs."""
 
     envelope: Envelope
-    pull: Pull | None
+    dual: DualState | None
     z: Tensor
     loss: Tensor
     multipliers: Tensor | None  # μ, with a column for each piece.
@@ -91,11 +92,11 @@ class Point(ABC):
         """Return the smooth part of the Hessian, weights included."""
 
     @abstractmethod
-    def spikes(self) -> Spikes | None:
+    def active_hessian(self) -> ActiveHessian | None:
         """Return the part of the Hessian that comes from the active rows."""
 
     @abstractmethod
-    def bend(self, dz: Tensor) -> float:
+    def second_derivative(self, dz: Tensor) -> float:
         """Return the second derivative along `dz`."""
 
     @abstractmethod
@@ -105,10 +106,6 @@ class Point(ABC):
         `curvature` is the smooth part of that Hessian, which may be from an earlier point.
         """
 
-    @abstractmethod
-    def steepness(self) -> Tensor:
-        """Return the size of each row's ∇ℓ."""
-
 
 @dataclass(frozen=True, eq=False)
 class SmoothEnvelope(Envelope):
@@ -116,8 +113,8 @@ class SmoothEnvelope(Envelope):
 
     loss: SmoothLoss
 
-    def at(self, z: Tensor, pull: Pull | None) -> "SmoothPoint":
-        return SmoothPoint(self, z, pull)
+    def at(self, z: Tensor, dual: DualState | None) -> "SmoothPoint":
+        return SmoothPoint(self, z, dual)
 
     def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
         return multipliers
@@ -126,22 +123,22 @@ class SmoothEnvelope(Envelope):
 class SmoothPoint(Point):
     envelope: SmoothEnvelope
 
-    def __init__(self, envelope: SmoothEnvelope, z: Tensor, pull: Pull | None) -> None:
-        self.envelope, self.z, self.pull, self.multipliers = envelope, z, pull, None
+    def __init__(self, envelope: SmoothEnvelope, z: Tensor, dual: DualState | None) -> None:
+        self.envelope, self.z, self.dual, self.multipliers = envelope, z, dual, None
         self._active: Tensor | None = None
         self._unclipped: Tensor | None = None
         self.loss, self._gradient, self._curvature = envelope.loss.expand(z, envelope.target)
-        if pull is not None:
-            self.multipliers = pull.offset.add(self.loss, alpha=pull.stiffness)
-            self._active = pull.held
-            if pull.held is not None:
-                self._unclipped = self.multipliers.index_select(0, pull.held)
+        if dual is not None:
+            self.multipliers = dual.offset.add(self.loss, alpha=dual.rho)
+            self._active = dual.held
+            if dual.held is not None:
+                self._unclipped = self.multipliers.index_select(0, dual.held)
             self.multipliers.clamp_(0, envelope.gamma)
-        self._force = self._weighted(self.multipliers)
+        self._factor = self._weighted(self.multipliers)
 
     def slopes(self) -> Tensor:
         if self._unclipped is None or self.multipliers is None:
-            return self._force * self._gradient
+            return self._factor * self._gradient
         multipliers = self.multipliers.index_copy(0, self.active_rows(), self._unclipped)
         return self._weighted(multipliers) * self._gradient
 
@@ -162,46 +159,43 @@ class SmoothPoint(Point):
         return self._active
 
     def curvature(self) -> Curvature:
-        return Curvature(self._force * self._curvature.scale, self._curvature.probabilities)
+        return Curvature(self._factor * self._curvature.scale, self._curvature.probabilities)
 
-    def spikes(self) -> Spikes | None:
-        if self.pull is None:
+    def active_hessian(self) -> ActiveHessian | None:
+        if self.dual is None:
             return None
         index = self.active_rows()
-        root = self.envelope.weight.index_select(0, index).mul_(self.pull.stiffness).sqrt_()
-        return Spikes(index, self._gradient.index_select(0, index).mul_(root))
+        root = self.envelope.weight.index_select(0, index).mul_(self.dual.rho).sqrt_()
+        return ActiveHessian(index, self._gradient.index_select(0, index).mul_(root))
 
-    def bend(self, dz: Tensor) -> float:
-        smooth = dot(self._curvature.times(dz).mul_(self._force), dz)
-        return smooth + _spike_bend(self.spikes(), dz)
+    def second_derivative(self, dz: Tensor) -> float:
+        smooth = dot(self._curvature.times(dz).mul_(self._factor), dz)
+        return smooth + _active_second_derivative(self.active_hessian(), dz)
 
     def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
         envelope, gradient = self.envelope, self._gradient
         assert curvature is not None
         change, multipliers = curvature.times(dz), self.multipliers
-        if self.pull is not None and multipliers is not None:
-            # Active rows move their multiplier. What the clip takes off is left to the tilt.
+        if self.dual is not None and multipliers is not None:
+            # Active rows move their multiplier. What the clip takes off is left to the gap.
             index, multipliers = self.active_rows(), multipliers.clone()
-            rise = row_sum(gradient[index] * dz[index]).mul_(self.pull.stiffness)
+            rise = row_sum(gradient[index] * dz[index]).mul_(self.dual.rho)
             wanted = rise.add_(multipliers[index] if self._unclipped is None else self._unclipped)
             multipliers[index] = allowed = wanted.clamp(0, envelope.gamma)
             change[index] += envelope.weight[index] * (wanted - allowed) * gradient[index]
-        force = self._weighted(multipliers)
-        change.div_(force).masked_fill_(force == 0, 0.0)
-        value = dot(force, self.loss)
-        for block in blocks(change.shape[0], 4 * change.shape[1]):  # A tilt has many temporaries.
-            change[block], drop = envelope.loss.tilt(
+        factor = self._weighted(multipliers)
+        change.div_(factor).masked_fill_(factor == 0, 0.0)
+        value = dot(factor, self.loss)
+        for block in blocks(change.shape[0], 4 * change.shape[1]):  # It has many temporaries.
+            change[block], drop = envelope.loss.fenchel_gap(
                 self.z[block], envelope.target[block], change[block]
             )
-            value -= dot(force[block], drop)
+            value -= dot(factor[block], drop)
         if multipliers is None:
-            multipliers = force.new_zeros(1, 1)
+            multipliers = factor.new_zeros(1, 1)
         else:
             value -= dot(envelope.weight, multipliers * envelope.threshold)
-        return Minorant(value, change.add_(gradient).mul_(force), multipliers)
-
-    def steepness(self) -> Tensor:
-        return row_sum(self._gradient.abs())
+        return Minorant(value, change.add_(gradient).mul_(factor), multipliers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,9 +204,9 @@ class PolyhedralEnvelope(Envelope):
 
     loss: PolyhedralLoss
 
-    def at(self, z: Tensor, pull: Pull | None) -> "PolyhedralPoint":
-        assert pull is not None
-        return PolyhedralPoint(self, z, pull)
+    def at(self, z: Tensor, dual: DualState | None) -> "PolyhedralPoint":
+        assert dual is not None
+        return PolyhedralPoint(self, z, dual)
 
     def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
         pieces = self.loss.pieces(z, self.target)
@@ -226,7 +220,7 @@ def project_on_capped_simplex(values: Tensor, cap: float) -> tuple[Tensor, Tenso
     capped = row_sum(projected) >= cap
     if values.shape[1] == 1 or math.isinf(cap):
         return projected.clamp_(max=cap), capped
-    # Measured from the largest entry, so that a stiffness of 1e12 cancels nothing.
+    # Measured from the largest entry, so that a ρ of 1e12 cancels nothing.
     values = (values - values.amax(dim=1, keepdim=True)).clamp_(min=-cap)
     level = torch.full_like(values[:, :1], -cap)
     for _ in range(values.shape[1] - 1):  # Michelot's method: each round drops a piece, or is done.
@@ -237,15 +231,15 @@ def project_on_capped_simplex(values: Tensor, cap: float) -> tuple[Tensor, Tenso
 
 class PolyhedralPoint(Point):
     envelope: PolyhedralEnvelope
-    pull: Pull
+    dual: DualState
     multipliers: Tensor
 
-    def __init__(self, envelope: PolyhedralEnvelope, z: Tensor, pull: Pull) -> None:
-        self.envelope, self.z, self.pull = envelope, z, pull
+    def __init__(self, envelope: PolyhedralEnvelope, z: Tensor, dual: DualState) -> None:
+        self.envelope, self.z, self.dual = envelope, z, dual
         self._pieces = envelope.loss.pieces(z, envelope.target)
         self.loss = self._pieces.amax(dim=1, keepdim=True)
         self.multipliers, self._capped = project_on_capped_simplex(
-            pull.offset.add(self._pieces, alpha=pull.stiffness), envelope.gamma
+            dual.offset.add(self._pieces, alpha=dual.rho), envelope.gamma
         )
 
     def slopes(self) -> Tensor:
@@ -269,20 +263,20 @@ class PolyhedralPoint(Point):
     def curvature(self) -> None:
         return None
 
-    def spikes(self) -> Spikes:
+    def active_hessian(self) -> ActiveHessian:
         envelope, (positive, share) = self.envelope, self._movable()
         index, piece = (positive > share).nonzero().unbind(dim=1)
         mixture = -share[index]
         mixture.scatter_add_(1, piece.unsqueeze(1), torch.ones_like(mixture[:, :1]))
-        root = (envelope.weight[index] * self.pull.stiffness).sqrt_()
-        return Spikes(index, root * envelope.loss.slope(mixture, envelope.target[index]))
+        root = (envelope.weight[index] * self.dual.rho).sqrt_()
+        return ActiveHessian(index, root * envelope.loss.slope(mixture, envelope.target[index]))
 
-    def bend(self, dz: Tensor) -> float:
-        return self.pull.stiffness * dot(self.envelope.weight, row_sum(self._rise(dz).square()))
+    def second_derivative(self, dz: Tensor) -> float:
+        return self.dual.rho * dot(self.envelope.weight, row_sum(self._rise(dz).square()))
 
     def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
         envelope = self.envelope
-        wanted = self.multipliers.add(self._rise(dz), alpha=self.pull.stiffness).clamp_(min=0)
+        wanted = self.multipliers.add(self._rise(dz), alpha=self.dual.rho).clamp_(min=0)
         total = row_sum(wanted)
         capped = (total >= envelope.gamma * (1 - 1e-12)) & (total > 0)
         multipliers = torch.where(capped, wanted / total * envelope.gamma, wanted)
@@ -290,14 +284,9 @@ class PolyhedralPoint(Point):
         reported = total.masked_fill(capped, envelope.gamma)
         return Minorant(dot(envelope.weight, excess), self._slopes(multipliers), reported)
 
-    def steepness(self) -> Tensor:
-        envelope, largest = self.envelope, self._pieces.argmax(dim=1, keepdim=True)
-        mixture = torch.zeros_like(self._pieces).scatter_(1, largest, 1.0)
-        return row_sum(envelope.loss.slope(mixture, envelope.target).abs())
 
-
-def _spike_bend(spikes: Spikes | None, dz: Tensor) -> float:
-    if spikes is None:
+def _active_second_derivative(active: ActiveHessian | None, dz: Tensor) -> float:
+    if active is None:
         return 0.0
-    along = row_sum(dz.index_select(0, spikes.rows).mul_(spikes.vectors))
+    along = row_sum(dz.index_select(0, active.rows).mul_(active.vectors))
     return dot(along, along)

@@ -19,16 +19,15 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from skeverywhere._core.problem import BOUND, Conflict, Key, Problem, Term
+from skeverywhere._core.problem import BOUND, Conflict, Feasibility, Function, Key, Problem, Term
+from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere.solvers.newton.augmented_lagrangian import minimize
+from skeverywhere.solvers.newton.cache import Cache
 from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof, bound_from_multipliers
 from skeverywhere.solvers.newton.minimax import is_small_linear_program, minimax
 from skeverywhere.solvers.newton.program import Program
 from skeverywhere.solvers.newton.schedule import Start
-from skeverywhere.solvers.newton.straightening import straighten_term
-from skeverywhere.solvers.newton.workspace import Workspace
-
-MAX_ROUNDS = 60
+from skeverywhere.solvers.newton.straightening import equally_weighted, straighten_term
 
 
 class Evidence(NamedTuple):
@@ -42,20 +41,28 @@ class Evidence(NamedTuple):
 class Prover:
     """Looks for evidence against bounds on one set of rows."""
 
-    def __init__(self, problem: Problem, workspace: Workspace) -> None:
+    def __init__(self, problem: Problem, cache: Cache) -> None:
         self._problem = replace(problem, alpha=0.0)
         # Without the penalty, directions that it suppressed matter, and need their own scaling.
-        self._workspace = workspace.unpenalized(self._problem)
-        self._theta = self._workspace.parameters(None)
+        self._cache = cache.unpenalized(self._problem)
+        self._theta, self.settings = self._cache.parameters(None), cache.settings
+        self._steps_left = math.inf
+        self.is_met = False  # Whether the last search for the least excess reached zero.
+
+    def limit_work(self, multiplications: float) -> None:
+        """Allow no more Newton steps, from now on, than this much work pays for."""
+        size, n_rows = self._theta.numel(), self._problem.group.total(len(self._problem.train))
+        step = (n_rows + size) * size * min(size, self.settings.largest_hessian)
+        self._steps_left = min(self._steps_left, multiplications / max(step, 1))
 
     def evidence(self, terms: Mapping[Key, Term], negligible: float = 0.0) -> Evidence | None:
         """Try to prove that the terms with a finite gamma fail wherever the hard ones hold."""
         straight = {key: self._straight(term) for key, term in terms.items()}
-        program = self._workspace.space.program(replace(self._problem, terms=straight))
+        program = self._cache.program(replace(self._problem, terms=straight))
         if is_small_linear_program(program, self._theta):
-            self._theta, pulls = minimax(program, self._theta)
+            self._theta, duals = minimax(program, self._theta)
             proof = (
-                TRIVIAL if pulls is None else bound_from_multipliers(program, self._theta, pulls)
+                TRIVIAL if duals is None else bound_from_multipliers(program, self._theta, duals)
             )
         else:
             proof = self._least_total_excess(program, negligible)
@@ -63,37 +70,61 @@ class Prover:
             return None
         pairs = list(zip(program.parts, proof.multipliers, strict=True))
         masses = {part.key: (part.envelope.weight * mu).ravel().cpu() for part, mu in pairs}
-        forces = {part.key: masses[part.key].numpy() * part.natural_loss for part, _ in pairs}
-        trace = 1e-9 * program.group.largest(max(force.max() for force in forces.values()))
-        rows = {key: np.flatnonzero(force > trace) for key, force in forces.items()}
+        shares = {part.key: masses[part.key].numpy() * part.natural_loss for part, _ in pairs}
+        trace = 1e-9 * program.group.largest(max(share.max() for share in shares.values()))
+        rows = {key: np.flatnonzero(share > trace) for key, share in shares.items()}
         involved = {key: index for key, index in rows.items() if program.group.total(len(index))}
         return Evidence(proof.bound, masses, involved)
+
+    def function(self) -> Function:
+        """Return the model that came nearest to the bounds last tried."""
+        return self._cache.function(self._theta)
 
     def _straight(self, term: Term) -> Term:
         """Return the bound in linear form if it has one. A soft one gets the objective's units."""
         task = self._problem.task
-        term = straighten_term(term, task.n_outputs)[0]
+        term = straighten_term(equally_weighted(term, self._problem.group), task.n_outputs)[0]
         return replace(term, gamma=term.gamma * task.unit / term.loss.at_error(task.spread))
 
     def _least_total_excess(self, program: Program, negligible: float) -> Proof:
         def nearly_feasible(record: dict[str, float], theta: Tensor) -> bool:
             return record["objective"] + record["gap"] <= negligible
 
-        start = Start(self._theta, [None] * len(program.parts))
-        system = self._workspace.system(program)
-        outcome = minimize(program, system, start, 1e-7, 400, nearly_feasible)
-        self._theta = outcome.theta
+        start, system = Start.cold(program, self._theta), self._cache.system(program)
+        max_iter = int(min(self.settings.conflict_max_iter, self._steps_left))
+        if max_iter < self.settings.suspect_steps:
+            return TRIVIAL
+        outcome = minimize(
+            program, system, start, self.settings.conflict_tol, max_iter, nearly_feasible
+        )
+        self._theta, self._steps_left = outcome.theta, self._steps_left - outcome.n_iter
+        self.is_met = outcome.progress.primal <= max(negligible, outcome.rounding, 1e-12)
         return outcome.proof if outcome.proof.bound > outcome.rounding else TRIVIAL
 
 
-def find_conflict(problem: Problem, workspace: Workspace) -> Conflict | None:
-    """Return a proof that the hard constraints conflict, or None if none is found."""
+def examine(problem: Problem, cache: Cache, work: float = math.inf) -> Feasibility:
+    """Look for a proof that the hard constraints conflict, and for a model that meets them.
+
+    Once there is a proof, `work` limits the multiplications that go into a stronger one.
+    """
     hard = {key: term for key, term in problem.terms.items() if term.hard}
     others = {key: term for key, term in hard.items() if key != BOUND}
-    prover = Prover(problem, workspace)
+    prover = Prover(problem, cache)
     if others and (evidence := _irreducible(prover, others)):
-        return Conflict(evidence.rows, math.inf)
-    return _tightest(prover, hard[BOUND], others, problem) if BOUND in hard else None
+        return Feasibility(Conflict(evidence.rows, math.inf), prover.function())
+    if twins := conflict_of_twins(problem) if problem.group.size == 1 else None:
+        prover.limit_work(work)
+    conflict = None
+    if bound := hard.get(BOUND):
+        conflict = _tightest(prover, bound, others, problem, work)
+        # Where some classes are separable the total excess has no minimum, and may give no proof.
+        if not (conflict or twins or prover.is_met) and (relaxed := bound.loss.relaxed()):
+            bound = replace(bound, loss=relaxed)
+            conflict = _tightest(Prover(problem, cache), bound, others, problem, work)
+    # Where the two agree, the multipliers name just the rows that set the factor.
+    if twins and not (conflict and conflict.factor > (1 - 1e-6) * twins.factor):
+        conflict = twins
+    return Feasibility(conflict, prover.function())
 
 
 def _irreducible(prover: Prover, terms: Mapping[Key, Term]) -> Evidence | None:
@@ -113,12 +144,12 @@ def _irreducible(prover: Prover, terms: Mapping[Key, Term]) -> Evidence | None:
 
 
 def _tightest(
-    prover: Prover, bound: Term, others: Mapping[Key, Term], problem: Problem
+    prover: Prover, bound: Term, others: Mapping[Key, Term], problem: Problem, work: float
 ) -> Conflict | None:
     """Scale the error bound's tolerances up for as long as they are proved infeasible."""
     assert bound.tolerance is not None
     factor, conflict, negligible = 1.0, None, 0.0
-    for _ in range(MAX_ROUNDS):
+    for _ in range(prover.settings.max_conflict_rounds):
         scaled = replace(bound, tolerance=factor * bound.tolerance, gamma=1.0)
         evidence = prover.evidence({BOUND: scaled, **others}, negligible)
         growth = 1.0 if evidence is None else _proved_growth(scaled, evidence, problem)
@@ -126,6 +157,7 @@ def _tightest(
             break
         factor *= growth
         conflict = Conflict(evidence.rows, factor)
+        prover.limit_work(work)
         if math.isinf(factor) or growth < 1 + 1e-9:
             break
         negligible = 1e-11 * evidence.bound / (1 - 1 / growth)  # The excess of a 1e-11 step in t.

@@ -13,9 +13,6 @@ from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.program import Iterate
 from skeverywhere.solvers.newton.systems import Direction
 
-ACCEPTED_SLOPE = 0.25
-MAX_TRIALS = 40
-
 
 class Line(NamedTuple):
     """A direction in θ, with the change of each design's outputs along it."""
@@ -37,44 +34,50 @@ class Step(NamedTuple):
 
 def line_search(start: Iterate, line: Line) -> Step:
     """Return a point near the minimum of the convex objective along the line."""
-    program, decrement = start.program, line.decrement
-    pulls = [pull and pull._replace(held=None) for pull in start.pulls]
+    program, settings, decrement = start.program, start.program.settings, line.decrement
+    duals = [dual and dual._replace(held=None) for dual in start.duals]
     changes = [line.outputs[part.source] for part in program.parts]
     penalty_slope = dot(start.penalty[1], line.theta)
-    penalty_bend = dot(program.penalty.times(line.theta), line.theta)
+    penalty_curvature = dot(program.penalty.times(line.theta), line.theta)
 
     def move(length: float) -> Iterate:
         moved = [z.add(dz, alpha=length) for z, dz in zip(start.outputs, line.outputs, strict=True)]
-        return program.at(start.theta.add(line.theta, alpha=length), pulls, moved)
+        return program.at(start.theta.add(line.theta, alpha=length), duals, moved)
 
     def slope_at(trial: Iterate, length: float) -> float:
         rows = sum(dot(point.slopes(), dz) for point, dz in zip(trial.points, changes, strict=True))
-        return (program.group.total(rows) + penalty_slope + length * penalty_bend) / decrement
+        return (program.group.total(rows) + penalty_slope + length * penalty_curvature) / decrement
 
-    def bend_at(trial: Iterate) -> float:
-        rows = sum(point.bend(dz) for point, dz in zip(trial.points, changes, strict=True))
-        return (program.group.total(rows) + penalty_bend) / decrement
+    def second_derivative_at(trial: Iterate) -> float:
+        rows = sum(
+            point.second_derivative(dz) for point, dz in zip(trial.points, changes, strict=True)
+        )
+        return (program.group.total(rows) + penalty_curvature) / decrement
 
     if not decrement > 0:
         return Step(move(0.0), 0.0, 0.0)
     start.release()
-    if any(pull is not None and pull.held is not None for pull in start.pulls):
+    if any(dual is not None and dual.held is not None for dual in start.duals):
         # The direction came from a model with held rows, and may not descend on the objective.
-        decrement *= -slope_at(program.at(start.theta, pulls, start.outputs), 0.0)
+        decrement *= -slope_at(program.at(start.theta, duals, start.outputs), 0.0)
         if not decrement > 0:
             return Step(move(0.0), 0.0, math.inf)
 
     length, low, high, high_slope = 1.0, 0.0, math.inf, math.inf
-    for n_trials in range(MAX_TRIALS):
+    for n_trials in range(settings.max_trials):
         trial = move(length)
         slope = slope_at(trial, length)  # As a fraction of the first.
         # After a full step, the slope that is left tells how good the quadratic model was.
         remaining = decrement * (abs(slope) if n_trials == 0 else 0.5)
-        if -ACCEPTED_SLOPE <= slope <= (1e-2 if n_trials == 0 else 0.0):
+        if (
+            -settings.accepted_slope
+            <= slope
+            <= (settings.accepted_overshoot if n_trials == 0 else 0.0)
+        ):
             return Step(trial, length, remaining)
-        bend = bend_at(trial)
+        second_derivative = second_derivative_at(trial)
         # Past the minimum, a small slope is enough only if it is small for the curvature too.
-        if 0 < slope <= ACCEPTED_SLOPE * min(1.0, length * bend):
+        if 0 < slope <= settings.accepted_slope * min(1.0, length * second_derivative):
             return Step(trial, length, remaining)
         del trial
         if slope < 0:
@@ -83,7 +86,7 @@ def line_search(start: Iterate, line: Line) -> Step:
             high, high_slope = length, slope
         if high - low <= 1e-9 * low:
             break
-        newton = length - slope / bend if bend > 0 else math.nan
+        newton = length - slope / second_derivative if second_derivative > 0 else math.nan
         length = _next_length(newton, low, high, high_slope, n_trials)
     return Step(move(low), low, decrement / 2 if low else 0.0)
 

@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.losses.base import row_sum
-from skeverywhere.solvers.newton.envelopes import Pull, dot
+from skeverywhere.models.moments import centered_product
+from skeverywhere.solvers.newton.basis import EPS
+from skeverywhere.solvers.newton.envelopes import DualState, dot
 from skeverywhere.solvers.newton.line_search import Line
-from skeverywhere.solvers.newton.program import Iterate, Program
+from skeverywhere.solvers.newton.program import Iterate, Penalty, Program
 from skeverywhere.solvers.newton.systems import Direction
-
-LARGEST_RESIDUAL = 1e-10  # Relative to the slopes that cancel in it.
 
 
 class Proof(NamedTuple):
@@ -36,8 +36,9 @@ TRIVIAL = Proof(0.0, None)  # No objective is negative.
 
 
 def lower_bound(iterate: Iterate, line: Line) -> Proof:
-    program, space, group = iterate.program, iterate.program.space, iterate.program.group
-    if not space.basis.faithful:
+    program, group = iterate.program, iterate.program.group
+    basis, scales = program.basis, program.scales
+    if not basis.faithful:
         return TRIVIAL
     minorants = [
         point.minorant(line.outputs[part.source], curvature)
@@ -48,53 +49,95 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
     bent = program.penalty.times(line.theta)
     penalty, penalty_gradient = iterate.penalty
     penalty_slope = penalty_gradient + bent
-    gradient = program.pull_back([m.slopes for m in minorants])
+    if scales.logits:  # The best weights sum to zero over the classes, so no shift need be covered.
+        penalty_slope -= penalty_slope.mean(dim=1, keepdim=True)
+    slopes = [m.slopes for m in minorants]
+    gradient = program.pull_back(slopes)
     residual = _norm(gradient + penalty_slope)
-    force = group.total(sum(torch.linalg.vector_norm(m.slopes, 1).item() for m in minorants))
-    allowed = LARGEST_RESIDUAL * (force + _norm(penalty_slope)) + 1e-14 * space.unit / space.spread
+    total_slope = _total_slope(program, slopes)
+    allowed = program.settings.largest_residual * (total_slope + _norm(penalty_slope))
+    allowed += 1e-14 * scales.unit / scales.spread
     if not residual <= allowed:
         return TRIVIAL
 
     value = group.total(sum(m.value for m in minorants)) + penalty - dot(bent, line.theta) / 2
     # The outputs are carried from step to step, and may have drifted from Aθ.
-    pairs = zip(minorants, iterate.points, strict=True)
-    carried = group.total(sum(dot(m.slopes, point.z) for m, point in pairs))
+    carried = 0.0
+    for part, slope in zip(program.parts, slopes, strict=True):
+        z, origin = iterate.outputs[part.source], program.origins[part.source]
+        carried += dot(slope, z if origin is None else z + origin)
+    carried = group.total(carried)
     value += min(dot(gradient, iterate.theta) - carried, 0.0)
     # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
-    reach = _norm(iterate.theta[: space.basis.rank]) + _norm(line.theta) + space.spread
-    value -= residual * reach + force * space.basis.distortion(iterate.theta)
+    reach = _norm(iterate.theta[: basis.rank]) + _norm(line.theta) + scales.spread
+    value -= residual * reach + total_slope * basis.distortion(iterate.theta)
+    if value > 0 and program.stated:
+        value -= _cost_in_stated_columns(program, slopes, iterate.theta + line.theta, allowed)
     return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL
 
 
-def bound_from_multipliers(program: Program, theta: Tensor, pulls: Sequence[Pull]) -> Proof:
+def _cost_in_stated_columns(
+    program: Program, slopes: Sequence[Tensor], theta: Tensor, allowed: float
+) -> float:
+    """Measure the residual again on the user's own rows, and return what it takes off the bound.
+
+    This sees any direction that the basis or a design has lost. A column whose residual r is more
+    than rounding costs r²/2·alpha, the most that a model can gain along it.
+    """
+    basis, group = program.basis, program.group
+    assert isinstance(program.penalty, Penalty)
+    alpha, mean, deviation = program.penalty.alpha, basis.mean.cpu(), basis.deviation.cpu()
+    gradient = torch.zeros(len(mean), theta.shape[1], dtype=torch.float64)
+    for source, slope in program.by_design(slopes).items():
+        rows, _, constant = program.stated[source]
+        gradient += centered_product(rows, constant * mean, slope.cpu())
+    residual = (group.sum(gradient) + alpha * basis.weights(theta)[0].cpu()).norm(dim=1)
+    # Only a whitened basis has shown that no direction is weak enough to hide in `allowed`.
+    rounding = program.settings.largest_raw_residual * deviation + 16 * EPS * mean.abs()
+    rounding *= _total_slope(program, slopes)
+    if basis.whitened:
+        rounding += allowed * (deviation.square() + program.basis.ridge).sqrt()
+    excess = residual.masked_fill_(residual <= rounding, 0.0)
+    return (dot(excess, excess) / (2 * alpha) if alpha else math.inf) if excess.any() else 0.0
+
+
+def bound_from_multipliers(program: Program, theta: Tensor, duals: Sequence[DualState]) -> Proof:
     """Return the bound of a program of linear inequalities, at multipliers of any size."""
     parts = [
         part._replace(envelope=replace(part.envelope, gamma=math.inf)) for part in program.parts
     ]
-    iterate = replace(program, parts=parts).at(theta, pulls)
+    iterate = replace(program, parts=parts).at(theta, duals)
     still = Direction(torch.zeros_like(theta), [None] * len(parts), 0)
     proof = lower_bound(iterate, Line(still, [torch.zeros_like(z) for z in iterate.outputs], 0.0))
-    force = sum(torch.linalg.vector_norm(point.slopes(), 1).item() for point in iterate.points)
-    return proof if proof.bound > 4 * force * program.space.basis.rounding(theta) else TRIVIAL
+    total_slope = _total_slope(program, [point.slopes() for point in iterate.points])
+    rounding = program.basis.distortion(theta) + EPS * program.scales.size
+    return proof if proof.bound > 4 * total_slope * rounding else TRIVIAL
 
 
 def rounding_floor(iterate: Iterate, noise: float) -> float:
     """Return the change in the objective that errors of size `noise` in the outputs can make."""
     program = iterate.program
     size = program.group.largest(max(z.abs().max().item() for z in iterate.outputs))
-    noise = min(noise, 1e-9 * max(size, program.space.spread))  # Beyond this, it is no answer.
+    noise = min(noise, 1e-9 * max(size, program.scales.size))  # Beyond this, it is no answer.
     plain = amplified = 0.0
     for part, point in zip(program.parts, iterate.points, strict=True):
         envelope = point.envelope
-        change = noise * (point.steepness() + noise) + envelope.loss.resolution
+        change = envelope.loss.variation(point.z, envelope.target, noise).unsqueeze(1)
         # A cost in the form of a hinge counts in full at its kink too.
         cost = envelope.cost + (envelope.gamma if part.tolerance is None else 0.0)
         plain += cost * dot(envelope.weight, change)
         if point.multipliers is not None:
-            amplified += dot(envelope.weight, row_sum(point.multipliers) * change)
+            priced = dot(envelope.weight, row_sum(point.multipliers) * change)
+            hard = math.isinf(envelope.gamma)
+            plain, amplified = plain + 5 * priced * (not hard), amplified + priced * hard
     plain, amplified = program.group.total(plain), program.group.total(amplified)
     # Multipliers that diverge must not buy a certificate.
-    return plain + min(amplified, 100 * plain + 1e-8 * iterate.progress.primal)
+    return plain + min(5 * amplified, 1e3 * plain + 1e-8 * iterate.progress.primal)
+
+
+def _total_slope(program: Program, slopes: Sequence[Tensor]) -> float:
+    pairs = zip(program.parts, slopes, strict=True)
+    return program.group.total(sum(part.gain * s.norm(1).item() for part, s in pairs))
 
 
 def _norm(tensor: Tensor) -> float:

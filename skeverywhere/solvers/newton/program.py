@@ -1,7 +1,7 @@
 """A problem in the solver's coordinates and on its device, and the iterates on it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -10,21 +10,37 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss, row_sum
-from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
-from skeverywhere._core.rows import BLOCK_SIZE, Rows
-from skeverywhere.solvers.newton.basis import Basis, apply, fit_basis, transpose
-from skeverywhere.solvers.newton.design import Design, make_design
+from skeverywhere._core.losses.base import row_sum
+from skeverywhere._core.problem import Key
+from skeverywhere._core.rows import BLOCK_SIZE
+from skeverywhere._core.tasks import Task
+from skeverywhere.solvers.newton.basis import Basis, View, apply, transpose
+from skeverywhere.solvers.newton.design import Design
 from skeverywhere.solvers.newton.envelopes import (
+    DualState,
     Envelope,
     Point,
-    PolyhedralEnvelope,
-    Pull,
-    SmoothEnvelope,
     dot,
 )
+from skeverywhere.solvers.newton.settings import NewtonSettings
 
-Inputs = tuple[tuple[float, Rows], ...]
+
+class Scales(NamedTuple):
+    """The sizes that make the solver indifferent to the target's units."""
+
+    spread: float  # A typical distance between outputs.
+    size: float  # A typical output, in the user's terms.
+    unit: float  # A typical loss.
+    logits: bool  # Several logits: adding a constant to all of them changes nothing.
+
+    @classmethod
+    def of(cls, task: Task) -> "Scales":
+        size = float(abs(task.baseline).max()) + task.spread
+        return cls(task.spread, size, task.unit, task.is_classification and task.n_outputs > 1)
+
+    @property
+    def curvature(self) -> float:
+        return self.unit / self.spread**2
 
 
 class Quadratic(Protocol):
@@ -67,35 +83,61 @@ class Part(NamedTuple):
     envelope: Envelope
     source: int  # The position of its design.
     tolerance: Tensor | None  # None where there is no bound to stay strictly within.
-    natural_loss: float  # The loss at an error of the target's spread.
+    gain: float  # How far its outputs move with θ, at most 1. It is small for a tiny step.
+    natural_loss: float  # The loss at an error of the target's spread times the gain.
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Minimise Σ envelope(design·θ) + penalty(θ)."""
+    """Minimise Σ envelope(design·θ − origin) + penalty(θ).
+
+    In regression the origins are the targets. The outputs that steps carry along are then
+    residuals, which keep their digits however good the fit.
+    """
 
     parts: Sequence[Part]
     designs: Sequence[Design]
+    origins: Sequence[Tensor | None]
     penalty: Quadratic
-    space: "Space"
+    basis: Basis
+    scales: Scales
     group: Group
+    settings: NewtonSettings
+    # Each design's rows in the user's columns. Empty for a program that only supplies a start.
+    stated: Sequence[View] = ()
+    has_cost: bool = True  # False where it only seeks a feasible model.
 
     def at(
-        self, theta: Tensor, pulls: Sequence[Pull | None], outputs: list[Tensor] | None = None
+        self, theta: Tensor, duals: Sequence[DualState | None], outputs: list[Tensor] | None = None
     ) -> "Iterate":
-        return Iterate(self, theta, pulls, self.outputs(theta) if outputs is None else outputs)
+        return Iterate(self, theta, duals, self.outputs(theta) if outputs is None else outputs)
 
     def outputs(self, theta: Tensor) -> list[Tensor]:
-        return [design.matvec(theta) for design in self.designs]
+        pairs = zip(self.changes(theta), self.origins, strict=True)
+        return [z if origin is None else z.sub_(origin) for z, origin in pairs]
 
-    def pull_back(self, slopes: Sequence[Tensor]) -> Tensor:
-        """Return the gradient in θ of a function with these slopes in each part's outputs."""
+    def changes(self, direction: Tensor) -> list[Tensor]:
+        """Return the change of each design's outputs along a direction in θ."""
+        return [design.matvec(direction) for design in self.designs]
+
+    def objective(self, theta: Tensor, outputs: list[Tensor]) -> float:
+        """Return the objective, without the hard constraints."""
+        zero = theta.new_zeros(1, 1)
+        idle = [DualState(zero, 0.0, zero) if part.envelope.gamma else None for part in self.parts]
+        return self.at(theta, idle, outputs).progress.primal
+
+    def by_design(self, slopes: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Add up the slopes of the parts that share a design."""
         by_design: dict[int, Tensor] = {}
         for part, slope in zip(self.parts, slopes, strict=True):
             by_design[part.source] = (
                 by_design[part.source] + slope if part.source in by_design else slope
             )
-        first, *rest = (self.designs[source].rmatvec(slope) for source, slope in by_design.items())
+        return by_design
+
+    def pull_back(self, slopes: Sequence[Tensor]) -> Tensor:
+        """Return the gradient in θ of a function with these slopes in each part's outputs."""
+        first, *rest = (self.designs[k].rmatvec(s) for k, s in self.by_design(slopes).items())
         return self.group.sum(sum(rest, first))
 
 
@@ -111,17 +153,21 @@ class Iterate:
     """The program at one θ, under fixed multipliers."""
 
     def __init__(
-        self, program: Program, theta: Tensor, pulls: Sequence[Pull | None], outputs: list[Tensor]
+        self,
+        program: Program,
+        theta: Tensor,
+        duals: Sequence[DualState | None],
+        outputs: list[Tensor],
     ) -> None:
-        self.program, self.theta, self.pulls, self.outputs = program, theta, pulls, outputs
+        self.program, self.theta, self.duals, self.outputs = program, theta, duals, outputs
         self._points: list[Point] | None = None
 
     @property
     def points(self) -> list[Point]:
         if self._points is None:
-            pairs = zip(self.program.parts, self.pulls, strict=True)
+            pairs = zip(self.program.parts, self.duals, strict=True)
             self._points = [
-                part.envelope.at(self.outputs[part.source], pull) for part, pull in pairs
+                part.envelope.at(self.outputs[part.source], dual) for part, dual in pairs
             ]
         return self._points
 
@@ -149,7 +195,7 @@ class Iterate:
             envelope, weight = point.envelope, point.envelope.weight
             if envelope.cost:
                 primal += envelope.cost * dot(weight, point.loss)
-            if point.pull is None or point.multipliers is None:
+            if point.dual is None or point.multipliers is None:
                 continue
             excess, total = point.loss - envelope.threshold, row_sum(point.multipliers)
             if math.isinf(envelope.gamma):
@@ -158,85 +204,10 @@ class Iterate:
                 hinge = envelope.gamma * dot(weight, excess.clamp(min=0))
                 primal += hinge
                 complementarity += hinge - dot(weight, excess.mul_(total))
-            if point.pull.stiffness:
-                change = point.multipliers - point.pull.multipliers
-                movement += dot(weight * change, change) / point.pull.stiffness
+            if point.dual.rho:
+                change = point.multipliers - point.dual.multipliers
+                movement += dot(weight * change, change) / point.dual.rho
         total_of = self.program.group.total
         return Progress(
             total_of(primal) + self.penalty[0], total_of(complementarity), total_of(movement)
         )
-
-
-@dataclass(frozen=True, eq=False)
-class Space:
-    """The coordinates and the designs, which every tolerance and gamma on the same rows share."""
-
-    basis: Basis
-    designs: Mapping[Inputs, Design]
-    whitened_design: Design | None
-    ridge: float  # The basis whitens the rows' Gram matrix plus ridge times the identity.
-    spread: float
-    unit: float
-    logits: bool  # Several logits: adding a constant to all of them changes nothing.
-
-    @classmethod
-    def fit(
-        cls, problem: Problem, features: Mapping[Rows, Rows], intercept: bool, device: torch.device
-    ) -> "Space":
-        task, group = problem.task, problem.group
-        # The penalty, in units of the loss's typical curvature.
-        ridge = problem.alpha * task.spread**2 / (2 * task.unit)
-        views = [(features[problem.train], problem.weight)]
-        for rows in problem.views[1:]:
-            weight = torch.tensor(1 / group.total(len(rows)), dtype=torch.float64)
-            views.append((features[rows], weight.expand(len(rows))))
-        basis = fit_basis(views, ridge, intercept, group).to(device)
-        designs = {
-            inputs: make_design([(sign, features[rows]) for sign, rows in inputs], basis)
-            for inputs in dict.fromkeys(term.inputs for term in problem.terms.values())
-        }
-        whitened = designs.get(((1.0, problem.train),)) if len(views) == 1 else None
-        logits = task.is_classification and task.n_outputs > 1
-        return cls(basis, designs, whitened, ridge, task.spread, task.unit, logits)
-
-    def known_gram(self, design: Design) -> Tensor | None:
-        """Return AᵀWA where the basis has whitened just these rows, and so has measured it."""
-        if self.whitened_design is not design:
-            return None
-        norms = self.basis.norm_matrix
-        return torch.eye(len(norms), dtype=norms.dtype, device=norms.device) - self.ridge * norms
-
-    def program(self, problem: Problem) -> Program:
-        terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
-        sources = list(dict.fromkeys(term.inputs for term in terms.values()))
-        parts = [
-            part
-            for key, term in terms.items()
-            for part in self._parts(key, term, sources.index(term.inputs))
-        ]
-        designs = [self.designs[inputs] for inputs in sources]
-        return Program(parts, designs, Penalty(problem.alpha, self.basis), self, problem.group)
-
-    def _parts(self, key: Key, term: Term, source: int) -> list[Part]:
-        device, loss = self.basis.mean.device, term.loss
-        target = term.target.to(device)
-        weight = term.weight.unsqueeze(1).contiguous().to(device)
-        natural = loss.at_error(self.spread)
-        threshold, tolerance, gamma = weight.new_zeros(1, 1), None, 0.0
-        if term.constrained and term.tolerance is not None:
-            rows = slice(1 if term.tolerance.stride(0) == 0 else None)
-            tolerance = term.tolerance[rows].unsqueeze(1).to(device)
-            threshold, gamma = loss.threshold(tolerance).clamp(max=FAR), term.gamma
-
-        if isinstance(loss, SmoothLoss):
-            smooth = SmoothEnvelope(loss, target, weight, threshold, term.cost, gamma)
-            return [Part(key, smooth, source, tolerance, natural)]
-        assert isinstance(loss, PolyhedralLoss)
-        parts = []
-        if term.cost:  # cost·|r| is itself a hinge, with threshold 0 and cap `cost`.
-            cost = PolyhedralEnvelope(loss, target, weight, weight.new_zeros(1, 1), 0.0, term.cost)
-            parts.append(Part((OBJECTIVE, 0), cost, source, None, natural))
-        if gamma:
-            bound = PolyhedralEnvelope(loss, target, weight, threshold, 0.0, gamma)
-            parts.append(Part(key, bound, source, tolerance, natural))
-        return parts

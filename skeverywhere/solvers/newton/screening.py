@@ -17,15 +17,11 @@ from torch import Tensor
 from skeverywhere._core.losses.base import FAR, row_sum
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Observer, minimize
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import Pull, dot
+from skeverywhere.solvers.newton.envelopes import DualState, dot
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.systems import DirectSystem, System, flatten, unflatten
 
-FEWEST_ROWS = 30_000
-ROWS_PER_PARAMETER = 100  # In a subsample.
-FIRST_SHARE = 0.04  # Of the rows, that count as near their bound.
-MAX_ROUNDS, MAX_STEPS = 10, 80
 UNFINISHED = (Ending.STALLED, Ending.OUT_OF_STEPS)
 
 
@@ -52,7 +48,10 @@ class Taylor(NamedTuple):
 def head_start(program: Program, system: System, start: Start, tol: float) -> Start:
     """Return a better start where that is cheaper than steps on all rows."""
     n_rows = max(design.n_rows for design in program.designs)
-    enough = max(FEWEST_ROWS, 4 * ROWS_PER_PARAMETER * start.theta.numel())
+    settings = program.settings
+    enough = max(
+        settings.fewest_screened_rows, 4 * settings.rows_per_parameter * start.theta.numel()
+    )
     if n_rows < enough or program.group.size > 1 or not isinstance(system, DirectSystem):
         return start
     constrained = any(part.envelope.gamma for part in program.parts)
@@ -72,6 +71,7 @@ def _restricted(program: Program, indices: Sequence[Tensor | None]) -> Program:
     """Return the parts that have an index, on those rows."""
     parts: list[Part] = []
     designs: list[Design] = []
+    origins: list[Tensor | None] = []
     for part, index in zip(program.parts, indices, strict=True):
         if index is None:
             continue
@@ -79,15 +79,19 @@ def _restricted(program: Program, indices: Sequence[Tensor | None]) -> Program:
         rows = {name: getattr(envelope, name)[index] for name in ("target", "weight")}
         if tolerance is not None and len(tolerance) > 1:
             tolerance, rows["threshold"] = tolerance[index], envelope.threshold[index]
-        parts.append(
-            Part(part.key, replace(envelope, **rows), len(designs), tolerance, part.natural_loss)
-        )
+        envelope = replace(envelope, **rows)
+        parts.append(part._replace(envelope=envelope, source=len(designs), tolerance=tolerance))
         designs.append(program.designs[part.source].subset(index))
-    return replace(program, parts=parts, designs=designs)
+        origin = program.origins[part.source]
+        origins.append(None if origin is None else origin[index])
+    return replace(program, parts=parts, designs=designs, origins=origins, stated=())
 
 
 def _solve_subsample(program: Program, start: Start, n_rows: int) -> Start:
-    size = max(n_rows // 40, ROWS_PER_PARAMETER * start.theta.numel())
+    settings = program.settings
+    size = max(
+        int(settings.subsample_share * n_rows), settings.rows_per_parameter * start.theta.numel()
+    )
     generator = torch.Generator().manual_seed(0)
     indices = []
     for part in program.parts:
@@ -98,8 +102,8 @@ def _solve_subsample(program: Program, start: Start, n_rows: int) -> Start:
     for small, whole in zip(sample.parts, program.parts, strict=True):
         small.envelope.weight.mul_(whole.envelope.weight.sum() / small.envelope.weight.sum())
     system = DirectSystem(sample, start.theta.shape[1])
-    close_enough = _stop_at(2e-4)  # Far below the sampling error.
-    outcome = minimize(sample, system, start, 0.0, MAX_STEPS // 2, close_enough)
+    close_enough = _stop_at(settings.subsample_gap)
+    outcome = minimize(sample, system, start, 0.0, settings.max_screening_steps // 2, close_enough)
     return start if outcome.ending in UNFINISHED else start._replace(theta=outcome.theta)
 
 
@@ -110,8 +114,9 @@ def _stop_at(relative_gap: float) -> Observer:
 def _solve_near_rows(
     program: Program, system: DirectSystem, start: Start, tol: float, quadratic: bool
 ) -> Start:
-    fallback, share, moved = start, FIRST_SHARE, math.inf
-    for n_rounds in range(MAX_ROUNDS):
+    settings = program.settings
+    fallback, share, moved = start, settings.first_near_share, math.inf
+    for n_rounds in range(settings.max_screening_rounds):
         outputs = program.outputs(start.theta)
         sides = [
             _Sides(part, outputs[part.source], known)
@@ -125,7 +130,7 @@ def _solve_near_rows(
             share = max(share / 4, 20 * crossed)
         splits = [side.split(share, start.theta.numel()) for side in sides]
         del sides
-        if any(split.crowded for split in splits):
+        if any(split.is_crowded(settings.fewest_screened_rows) for split in splits):
             return fallback
         model = _settled_model(program.at(start.theta, [s.frozen for s in splits], outputs), system)
         del outputs
@@ -138,11 +143,11 @@ def _solve_near_rows(
             for multipliers, split in zip(start.multipliers, splits, strict=True)
             if split.near is not None
         ]
-        guess = Start(start.theta, known, sharpness=1000 if moved < 1e-6 else 1 / share)
+        guess = Start(start.theta, known, relative_rho=1000 if moved < 1e-6 else 1 / share)
         # The first quadratic model of a curved loss is too rough to be worth solving exactly.
         watch = None if quadratic or n_rounds else _stop_at(1e-6)
         near_system = DirectSystem(near, start.theta.shape[1])
-        outcome = minimize(near, near_system, guess, tol / 2, MAX_STEPS, watch)
+        outcome = minimize(near, near_system, guess, tol / 2, settings.max_screening_steps, watch)
         if outcome.ending in UNFINISHED:
             return fallback
         step, solved = outcome.theta - start.theta, iter(outcome.resume.multipliers)
@@ -160,8 +165,13 @@ class _Split(NamedTuple):
     """One part's rows: the indices of those near their bound, and the multipliers of the rest."""
 
     near: Tensor | None = None
-    frozen: Pull | None = None
-    crowded: bool = False  # So many rows are near that there is nothing to gain.
+    frozen: DualState | None = None
+
+    def is_crowded(self, fewest_rows: int) -> bool:
+        """Say whether so many rows are near that there is nothing to gain."""
+        if self.near is None or self.frozen is None:
+            return False
+        return len(self.near) > max(len(self.frozen.multipliers), fewest_rows) / 2
 
     def joined(self, solved: Iterator[Tensor | None]) -> Tensor | None:
         if self.near is None or self.frozen is None or (multipliers := next(solved)) is None:
@@ -196,4 +206,4 @@ class _Sides:
         cutoff = probe.kthvalue(math.ceil(share * len(probe))).values.clamp(max=FAR)
         near = (distance <= cutoff.maximum(distance.min())).nonzero().ravel()
         settled = envelope.spread_over_pieces(self._z, settled.index_fill_(0, near, 0.0))
-        return _Split(near, Pull(settled, 0.0, settled), len(near) > max(n_rows, FEWEST_ROWS) / 2)
+        return _Split(near, DualState(settled, 0.0, settled))

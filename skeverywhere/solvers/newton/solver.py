@@ -1,38 +1,58 @@
 """The solver's entry: from a problem to a program, and from its outcome to a solution."""
 
+import functools
 import math
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
 
+import numpy as np
 import torch
+from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
-from skeverywhere._core.problem import Infeasible, Key, Problem, Solution
+from skeverywhere._core.objective import holds, objective
+from skeverywhere._core.problem import (
+    Feasibility,
+    Function,
+    Infeasible,
+    Key,
+    Problem,
+    Solution,
+    output_cache,
+)
 from skeverywhere.models.base import Model
-from skeverywhere.models.linear import Linear
+from skeverywhere.models.linear import Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, minimize
+from skeverywhere.solvers.newton.cache import Cache
 from skeverywhere.solvers.newton.envelopes import dot
-from skeverywhere.solvers.newton.infeasibility import find_conflict
+from skeverywhere.solvers.newton.infeasibility import examine
 from skeverywhere.solvers.newton.program import Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.screening import head_start
+from skeverywhere.solvers.newton.settings import NewtonSettings
 from skeverywhere.solvers.newton.straightening import straighten
-from skeverywhere.solvers.newton.workspace import Workspace
-
-DEFAULT_MAX_ITER = 1000
-WARM_SHARPNESS = 30.0  # A like problem's solution is close enough for a narrow band of active rows.
 
 ADVICE = {
     Ending.CERTIFIED: None,
     Ending.INTERRUPTED: "A callback stopped it.",
     Ending.OUT_OF_STEPS: "It ran out of Newton steps: raise max_iter.",
-    Ending.STALLED: (
-        "Progress stopped at rounding level. If hard constraints leave almost no room, loosen them "
-        "or use a finite gamma; Monotonic steps that undo each other leave none, and call for "
-        "Invariance. If a column has a large offset, centre it; if columns are nearly collinear, "
-        "raise alpha. Otherwise raise tol."
-    ),
+    Ending.STALLED: "Progress stopped at rounding level: raise tol, or alpha.",
 }
+COLLINEAR = (
+    "The columns are so nearly collinear that directions were lost in rounding, and nothing can be "
+    "proved without them. Scale the columns, use fewer or an orthogonal basis, or raise alpha."
+)
+NO_ROOM = (
+    "The hard constraints were neither met nor proved to conflict, so they leave next to no room. "
+    "Loosen them, or use a finite gamma. Monotonic steps that undo each other call for Invariance."
+)
+CANCELLATION = (
+    "The predictions are sums of large terms that cancel, and lose their digits. Centre any column "
+    "with a large offset, or raise alpha or tol."
+)
 
 
 class Newton(Solver):
@@ -41,6 +61,9 @@ class Newton(Solver):
     _needs_float64 = True
     _proves_infeasibility = True
 
+    def __init__(self, settings: NewtonSettings = NewtonSettings()) -> None:  # noqa: B008
+        self.settings = settings
+
     def _unsupported(self, problem: Problem, model: Model) -> str | None:
         if not isinstance(model, Linear):
             return "it needs a linear or kernel model; use solver='auto'"
@@ -48,82 +71,116 @@ class Newton(Solver):
             return "callables and kl='reverse' are not known to be convex; use solver='lbfgs'"
         return None
 
+    @torch.inference_mode()
     def _solve(
         self, problem: Problem, model: Model, start: Solution | None, settings: Settings
     ) -> Solution:
+        if start is not None and isinstance(start.cache, Cache):
+            return _solve_in(start.cache, problem, start, settings)
+        return _solve_in(self._cache(problem, model, settings), problem, start, settings)
+
+    @torch.inference_mode()
+    def _examine(self, problem: Problem, model: Model, settings: Settings) -> Feasibility:
+        problem = replace(problem, alpha=0.0)
+        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+            cache = self._cache(problem, model, settings)
+        return examine(problem, cache)
+
+    def _cache(self, problem: Problem, model: Model, settings: Settings) -> Cache:
         assert isinstance(model, Linear)
-        with torch.inference_mode():
-            workspace = start.workspace if start is not None else None
-            if not isinstance(workspace, Workspace):
-                features = model._fit_features(problem, settings.seed)
-                views = {rows: features(rows) for rows in problem.views}
-                workspace = Workspace(
-                    problem, features, views, settings.fit_intercept, settings.device
-                )
-            return _solve_in(workspace, problem, start, settings)
+        features = model._fit_features(problem, settings.seed)
+        return Cache(problem, features, settings.device, self.settings)
 
 
 def _solve_in(
-    workspace: Workspace, problem: Problem, start: Solution | None, settings: Settings
+    cache: Cache, problem: Problem, start: Solution | None, settings: Settings
 ) -> Solution:
     straight, slopes = straighten(problem)
-    program = workspace.space.program(straight)
-    max_iter = (None if settings.preliminary else settings.max_iter) or DEFAULT_MAX_ITER
+    program = cache.program(straight)
+    max_iter = (None if settings.preliminary else settings.max_iter) or cache.settings.max_iter
 
     def observe(record: dict[str, float], theta: Tensor) -> bool:
         done = _decades_done(record["gap"], record["objective"], settings.tol)
-        return settings.report(record, done, lambda: workspace.function(theta))
+        return settings.report(record, done, lambda: cache.function(theta))
 
-    def check_feasibility() -> None:
-        if conflict := find_conflict(problem, workspace):
+    @functools.cache
+    def nearest_to_feasible() -> Function:
+        conflict, nearest = examine(problem, cache, cache.settings.conflict_work)
+        if conflict:
             raise Infeasible(conflict)
+        return nearest
 
     hard = any(term.hard for term in problem.terms.values())
-    system = workspace.system(program)
+    system = cache.system(program)
     outcome = minimize(
         program,
         system,
-        head_start(program, system, _first_guess(program, workspace, start, slopes), settings.tol),
+        head_start(program, system, _first_guess(program, cache, start, slopes), settings.tol),
         settings.tol,
         max_iter,
         observe,
-        check_feasibility if hard else None,
+        nearest_to_feasible if hard else None,
     )
+    function, advice = cache.function(outcome.theta), ADVICE[outcome.ending]
+    # A fit that the user cut short stays as it is.
+    is_stuck = outcome.ending is Ending.STALLED or outcome.n_iter == cache.settings.max_iter
+    primal, complementarity, _ = outcome.progress
+    if is_stuck and not holds(problem, output_cache(function)):
+        function = _best_between(problem, function, nearest_to_feasible())
+        advice = advice if holds(problem, output_cache(function)) else NO_ROOM
+    elif (
+        is_stuck or outcome.ending is Ending.CERTIFIED
+    ) and complementarity > settings.tol * primal:
+        # The margin for rounding is a worst case, and here costs more than tol. Keep what it needs.
+        bare = replace(program, settings=replace(cache.settings, noise_factor=0.0))
+        again = minimize(bare, system, outcome.resume, settings.tol, cache.settings.suspect_steps)
+        function = _best_between(problem, cache.function(again.theta), function)
+        outcome = outcome._replace(proof=max(outcome.proof, again.proof, key=attrgetter("bound")))
+    if is_stuck and not cache.basis.faithful:
+        advice = COLLINEAR
+    elif is_stuck and cache.basis.rounding(outcome.theta) > 1e-10 * problem.task.spread:
+        advice = CANCELLATION
     multipliers = {
         part.key: (mu.ravel().cpu() / slopes.get(part.key, 1.0)).numpy()
         for part, mu in zip(program.parts, outcome.multipliers, strict=True)
         if mu is not None and part.tolerance is not None
     }
-    return Solution(
-        workspace.function(outcome.theta),
-        multipliers,
-        outcome.n_iter,
-        outcome.proof.bound,
-        outcome.rounding,
-        ADVICE[outcome.ending],
-        workspace=workspace,
-    )
+    return Solution(function, multipliers, outcome.n_iter, outcome.proof.bound, advice, cache=cache)
+
+
+def _best_between(problem: Problem, start: LinearFunction, end: Function) -> LinearFunction:
+    """Return the best model on the way from `start` to `end`, or `start` if none is feasible."""
+    assert isinstance(end, LinearFunction)
+
+    def at(share: float) -> LinearFunction:
+        coef = (1 - share) * start.coef + share * end.coef
+        intercept = (1 - share) * start.intercept + share * end.intercept
+        return replace(start, coef=coef, intercept=intercept)
+
+    shares = [0.0, *np.logspace(-12, -2, 6), *np.logspace(-1.5, 0, 7)]
+    return min(map(at, shares), key=functools.partial(objective, problem))
 
 
 def _first_guess(
-    program: Program, workspace: Workspace, start: Solution | None, slopes: Mapping[Key, Tensor]
+    program: Program, cache: Cache, start: Solution | None, slopes: Mapping[Key, Tensor]
 ) -> Start:
-    cold = Start(workspace.parameters(None), [None] * len(program.parts))
+    cold = Start.cold(program, cache.parameters(None))
     if start is None:
         return cold
-    theta = workspace.parameters(start.function)
+    theta = cache.parameters(start.function)
     # A model of data on another scale is far worse than none.
-    is_foreign = start.workspace is not workspace
-    if is_foreign and not _mean_loss(program, theta) <= 1e3 * _mean_loss(program, cold.theta):
+    is_foreign = start.cache is not cache
+    worst = cache.settings.worst_warm_start
+    if is_foreign and not _mean_loss(program, theta) <= worst * _mean_loss(program, cold.theta):
         return cold
     known = {
-        key: (torch.tensor(values) * slopes.get(key, 1.0)).unsqueeze(1).to(workspace.device)
+        key: (torch.tensor(values) * slopes.get(key, 1.0)).unsqueeze(1).to(cache.device)
         for key, values in start.multipliers.items()
     }
     multipliers = [known.get(part.key) for part in program.parts]
     if not known:
-        return Start(theta, multipliers)
-    return Start(workspace.extrapolate(theta), multipliers, WARM_SHARPNESS)
+        return cold._replace(theta=theta)
+    return Start(cache.extrapolate(theta), multipliers, cache.settings.warm_relative_rho)
 
 
 def _mean_loss(program: Program, theta: Tensor) -> float:
@@ -134,8 +191,8 @@ def _mean_loss(program: Program, theta: Tensor) -> float:
     return program.group.total(total)
 
 
-def _decades_done(gap: float, objective: float, tol: float) -> float:
+def _decades_done(gap: float, primal: float, tol: float) -> float:
     """Return the share of the decades between a relative gap of 1 and `tol` that are behind."""
-    if gap <= tol * objective:
+    if gap <= tol * primal:
         return 1.0
-    return math.log(gap / objective, max(tol, 1e-16)) if gap < objective else 0.0
+    return math.log(gap / primal, max(tol, 1e-16)) if gap < primal else 0.0

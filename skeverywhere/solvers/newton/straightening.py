@@ -1,16 +1,19 @@
-"""Hard bounds on one output, restated as linear inequalities.
+"""Hard bounds, restated with equal weights and, on one output, as linear inequalities.
 
 r² ≤ c is ±r ≤ √c, and a bound on the log loss of two classes is a margin. The feasible models are
 the same, but the gradient of a linear inequality does not vanish with the tolerance, and Newton's
-method does not have to follow a curve.
+method does not have to follow a curve. Weights mean nothing to a hard bound, and a light row
+would need a multiplier as large as its weight is small.
 """
 
 from dataclasses import replace
 
 from torch import Tensor
 
+from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import SmoothLoss
 from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
+from skeverywhere._core.sample import equal_weights
 
 
 def straighten_term(term: Term, n_outputs: int) -> tuple[Term, Tensor | None]:
@@ -24,11 +27,23 @@ def straighten_term(term: Term, n_outputs: int) -> tuple[Term, Tensor | None]:
     return replace(term, loss=line.loss, tolerance=line.tolerance, cost=0.0), slope
 
 
+def equally_weighted(term: Term, group: Group) -> Term:
+    """Return the term with one weight for all its rows, or the term itself if it has that."""
+    if group.largest(term.weight.max().item()) == -group.largest(-term.weight.min().item()):
+        return term
+    return replace(term, weight=equal_weights(len(term), group))
+
+
 def straighten(problem: Problem) -> tuple[Problem, dict[Key, Tensor]]:
     """Return an equivalent problem, and the factors on the changed terms' multipliers."""
     terms, slopes = dict(problem.terms), {}
     for key, term in problem.terms.items():
-        bound, slope = straighten_term(term, problem.task.n_outputs) if term.hard else (term, None)
+        if not term.hard:
+            continue
+        even = equally_weighted(term, problem.group)
+        bound, slope = straighten_term(even, problem.task.n_outputs)
+        if even is not term:
+            slope = term.weight / even.weight * (1.0 if slope is None else slope)
         if slope is not None:
             terms[key], slopes[key] = bound, slope
             if term.cost:

@@ -10,11 +10,9 @@ from skeverywhere._core.losses.base import Curvature, RowLoss, row_sum
 from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import Spikes
+from skeverywhere.solvers.newton.envelopes import ActiveHessian
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
-
-CHEAP_HESSIAN = 4e6  # Multiplications below which tracking changes costs more than it saves.
-STALENESS = 0.15  # The relative change of a row's curvature at which it is entered again.
+from skeverywhere.solvers.newton.settings import NewtonSettings
 
 
 class Direction(NamedTuple):
@@ -29,7 +27,7 @@ class System(Protocol):
     def solve(self, iterate: Iterate, gradient: Tensor) -> Direction:
         """Return the Newton direction."""
 
-    def sharpen(self) -> None:
+    def solve_exactly_next(self) -> None:
         """Take no shortcut in the next solve."""
 
 
@@ -73,17 +71,17 @@ def smooth_hessian(
     return hessian - torch.block_diag(*hessian.reshape(n_outputs, size, n_outputs, size).sum(dim=2))
 
 
-def _has_moved(old: Curvature, new: Curvature) -> Tensor:
+def _has_moved(old: Curvature, new: Curvature, staleness: float) -> Tensor:
     diagonal = new.diagonal()
-    return (row_sum((diagonal - old.diagonal()).abs_()) > STALENESS * row_sum(diagonal)).ravel()
+    return (row_sum((diagonal - old.diagonal()).abs_()) > staleness * row_sum(diagonal)).ravel()
 
 
 class LazyHessian:
     """One part's smooth Hessian, in which only rows whose curvature has moved are replaced."""
 
-    def __init__(self, design: Design, n_outputs: int) -> None:
-        self._design, self._n_outputs = design, n_outputs
-        self.cheap = design.n_rows * (design.size * n_outputs) ** 2 < CHEAP_HESSIAN
+    def __init__(self, design: Design, n_outputs: int, settings: NewtonSettings) -> None:
+        self._design, self._n_outputs, self._settings = design, n_outputs, settings
+        self.cheap = design.n_rows * (design.size * n_outputs) ** 2 < settings.cheap_hessian
         self.curvature: Curvature | None = None
 
     def seed(self, curvature: Curvature, matrix: Tensor) -> None:
@@ -92,11 +90,12 @@ class LazyHessian:
     def update(self, new: Curvature) -> Tensor:
         old, design, n_outputs = self.curvature, self._design, self._n_outputs
         if old is not None and not self.cheap:
-            spans = blocks(design.n_rows, 4 * n_outputs)
-            moved = torch.cat([_has_moved(old.subset(span), new.subset(span)) for span in spans])
-            index = moved.nonzero().ravel()
+            spans, staleness = blocks(design.n_rows, 4 * n_outputs), self._settings.staleness
+            moved = [_has_moved(old.subset(span), new.subset(span), staleness) for span in spans]
+            index = torch.cat(moved).nonzero().ravel()
+            are_few = len(index) < self._settings.most_stale_rows * design.n_rows
             # A large curvature that is taken out again would leave its rounding error behind.
-            if len(index) < 0.7 * design.n_rows and old.scale.sum() < 100 * new.scale.sum():
+            if are_few and old.scale.sum() < 100 * new.scale.sum():
                 for span in blocks(len(index), 4 * n_outputs):
                     self._replace(new.subset(index[span]), index[span])
                 return self._matrix
@@ -123,9 +122,13 @@ class DirectSystem:
     """Builds the Hessian and factorises it."""
 
     def __init__(
-        self, program: Program, n_outputs: int, earlier: "DirectSystem | None" = None
+        self,
+        program: Program,
+        n_outputs: int,
+        earlier: "DirectSystem | None" = None,
+        whitened: Design | None = None,
     ) -> None:
-        self._program, self._n_outputs = program, n_outputs
+        self._program, self._n_outputs, self._whitened = program, n_outputs, whitened
         self._penalty = program.penalty.dense(n_outputs)
         known = {} if earlier is None else earlier._by_term
         self._by_term: dict[tuple[Design, RowLoss, Key], LazyHessian] = {}
@@ -137,13 +140,19 @@ class DirectSystem:
 
     def _lazy_hessian(self, part: Part) -> LazyHessian:
         envelope, design = part.envelope, self._program.designs[part.source]
-        lazy = LazyHessian(design, self._n_outputs)
-        if envelope.loss.quadratic and envelope.cost and not lazy.cheap:
-            gram = self._program.space.known_gram(design)
-            if gram is not None:
-                lazy.seed(
-                    Curvature(2 * envelope.weight), torch.block_diag(*[2 * gram] * self._n_outputs)
-                )
+        lazy = LazyHessian(design, self._n_outputs, self._program.settings)
+        if (
+            envelope.loss.quadratic
+            and envelope.cost
+            and design is self._whitened
+            and not lazy.cheap
+        ):
+            # The basis has whitened just these rows, and so has measured their Gram matrix.
+            basis = self._program.basis
+            gram = -basis.ridge * basis.norm_matrix
+            gram.diagonal().add_(1)
+            hessian = torch.block_diag(*[2 * gram] * self._n_outputs)
+            lazy.seed(Curvature(2 * envelope.weight), hessian)
         return lazy
 
     def smooth_part(self, iterate: Iterate) -> Tensor:
@@ -157,7 +166,7 @@ class DirectSystem:
                 hessian += lazy.update(curvature)
         return hessian
 
-    def sharpen(self) -> None:
+    def solve_exactly_next(self) -> None:
         for hessian in self.hessians:
             hessian.curvature = None
 
@@ -165,35 +174,37 @@ class DirectSystem:
         program, n_active = self._program, 0
         hessian = self._smooth_rows(iterate)
         for part, point in zip(program.parts, iterate.points, strict=True):
-            if (spikes := point.spikes()) is not None:
-                n_active += self._add_spikes(hessian, program.designs[part.source], spikes)
-        factor = self._factorize(program.group.sum(hessian).add_(self._penalty))
+            if (active := point.active_hessian()) is not None:
+                n_active += self._add_active_rows(hessian, program.designs[part.source], active)
+        natural = program.scales.curvature
+        if program.scales.logits:  # On separable classes, the curvature vanishes with the loss.
+            natural *= min(1e3 * iterate.progress.primal + 1e-12, 1.0)
+        factor = self._factorize(program.group.sum(hessian).add_(self._penalty), natural)
         step = unflatten(torch.cholesky_solve(flatten(gradient), factor).neg_(), self._n_outputs)
-        if program.space.logits:
+        if program.scales.logits:
             step -= step.mean(dim=1, keepdim=True)
         return Direction(step, [lazy.curvature for lazy in self.hessians], n_active)
 
     @staticmethod
-    def _add_spikes(hessian: Tensor, design: Design, spikes: Spikes) -> int:
-        count = spikes.rows.shape[0]
+    def _add_active_rows(hessian: Tensor, design: Design, active: ActiveHessian) -> int:
+        count = active.rows.shape[0]
         for block in blocks(count, hessian.shape[0]):
-            rows = outer_rows(spikes.vectors[block], design.take(spikes.rows[block]))
+            rows = outer_rows(active.vectors[block], design.take(active.rows[block]))
             hessian.addmm_(rows.T, rows)
         return count
 
-    def _factorize(self, hessian: Tensor) -> Tensor:
+    def _factorize(self, hessian: Tensor, natural: float) -> Tensor:
         """Return a Cholesky factor, with no more damping than a singular Hessian needs."""
-        space, k = self._program.space, self._n_outputs
-        if space.logits:  # No gradient points along a common shift of the logits: fill it in.
+        scales, k = self._program.scales, self._n_outputs
+        if scales.logits:  # No gradient points along a common shift of the logits: fill it in.
             typical = hessian.diagonal().reshape(k, -1).mean(dim=0) / k
             hessian += torch.diag(typical).repeat(k, k)
-        natural = space.unit / space.spread**2
         factor, failed = torch.linalg.cholesky_ex(hessian)
         smallest, largest = (pivot.item() ** 2 for pivot in factor.diagonal().aminmax())
         if not failed and smallest > 1e-11 * (largest + 1e-6 * natural):
             return factor
         diagonal = hessian.diagonal().clone()
-        for damping in (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-3, 1.0):
+        for damping in self._program.settings.dampings:
             if damping:
                 hessian.diagonal().copy_(diagonal + damping * (diagonal + natural))
             factor, failed = torch.linalg.cholesky_ex(hessian)

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skeverywhere._core.certificate import Outputs
 from skeverywhere._core.dual_step import dual_step
-from skeverywhere._core.problem import Problem, Term
+from skeverywhere._core.problem import Outputs, Problem, Term
 
 GROWTH, SHRINKAGE = 3 / 2, 2 / 3  # Of a row's step, when its direction holds and when it turns.
 LONGEST_STEP = 3.0  # An outlier's loss says little about the weight that it needs.

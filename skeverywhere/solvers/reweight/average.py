@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from skeverywhere._core.certificate import violations
+from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import Rows
 from skeverywhere.models.estimator import (

@@ -13,7 +13,7 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import has_fit_parameter
 
-from skeverywhere._core.certificate import objective_and_complementarity, violations
+from skeverywhere._core.objective import cost_and_complementarity, violations
 from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
 from skeverywhere._core.tasks import Task
 from skeverywhere.models.base import Model
@@ -161,7 +161,7 @@ def _record(problem: Problem, average: Average, ascents: dict[Key, Ascent]) -> d
     """Describe the average so far, as a row of `history_`."""
     outputs = {rows: average.outputs(rows) for rows in problem.views}.__getitem__
     terms = problem.terms.values()
-    objective, _ = objective_and_complementarity(problem, Solution(average.function(), {}), outputs)
+    objective, _ = cost_and_complementarity(problem, outputs, {})
     loss = sum(
         (t.weight * t.loss.value(t.combine(outputs), t.target)).sum() for t in terms if t.cost
     )

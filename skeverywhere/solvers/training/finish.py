@@ -19,8 +19,8 @@ def finish(live: LiveProblem, chunk_size: int, max_passes: int, report: Report) 
         stop = report(live.summary(), 1.0, live.snapshot)
         if live.holds():
             return True
-        if stop or (is_stationary and lagrangian.is_rigid):
+        if stop or (is_stationary and lagrangian.is_at_limit):
             break
-        lagrangian.stiffen()
+        lagrangian.increase_rho()
         length, margin = 1.2 * length, max(0.8 * margin, trainable.margin / 100)
     return False

@@ -5,6 +5,7 @@ cost·ℓ + μg − (μ − λ)²/2ρ, whose slope in ℓ is cost + μ. A round 
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,19 +14,22 @@ from skeverywhere.solvers.training.quasi_newton import QuasiNewton
 from skeverywhere.solvers.training.terms import LiveProblem, LiveTerm
 
 GROWTH = 4.0
-LARGEST_STIFFNESS = 1e9
+GREATEST_RELATIVE_RHO = 1e9
+
+# From a term's losses on some rows, to values and their slopes in those losses.
+RowFunction = Callable[[LiveTerm, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Augmentation:
-    """One constraint's part of the augmented Lagrangian. Its ρ is `stiffness` / `scale`."""
+    """One constraint's part of the augmented Lagrangian. Its ρ is `relative_rho` / `scale`."""
 
     def __init__(self, live: LiveTerm, mean_loss: float) -> None:
         self.live = live
         self._size = live.threshold.abs().nan_to_num(posinf=0.0)
         self.scale = self._size.clamp(min=mean_loss if mean_loss > 1e-9 * live.unit else live.unit)
         self.bound = live.threshold
-        self.stiffness = min(live.cap, 10.0)
-        self.moves = [math.inf]  # Each round's largest step of a multiplier, over the stiffness.
+        self.relative_rho = min(live.cap, 10.0)
+        self.moves = [math.inf]  # Each round's largest step of a multiplier, over the relative_rho.
 
     def follow(self, mean_loss: float) -> None:
         """Let the scale shrink with the losses, by no more than `GROWTH` at a time."""
@@ -39,7 +43,7 @@ class Augmentation:
 
     def penalty(self, losses: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         """Return μg − (μ − λ)²/2ρ and μ, on some rows."""
-        rho = self.stiffness / self.scale.index_select(0, index)
+        rho = self.relative_rho / self.scale.index_select(0, index)
         old = self.live.multipliers.index_select(0, index)
         # Below −λ/ρ the value is constant, which also covers rows that are left free.
         excess = torch.maximum(losses - self.bound.index_select(0, index), -old / rho)
@@ -50,8 +54,8 @@ class Augmentation:
         """Set λ to μ, and return the largest move."""
         live = self.live
         excess = live.losses() - self.bound
-        new = (live.multipliers + self.stiffness / self.scale * excess).clamp_(0, live.cap)
-        move = (new - live.multipliers).abs().max().item() / self.stiffness
+        new = (live.multipliers + self.relative_rho / self.scale * excess).clamp_(0, live.cap)
+        move = (new - live.multipliers).abs().max().item() / self.relative_rho
         live.multipliers.copy_(new)
         return move
 
@@ -62,13 +66,13 @@ class Augmentation:
         return torch.dot(live.weight, (hinge - live.multipliers * excess).abs()).item()
 
     @property
-    def is_rigid(self) -> bool:
+    def is_at_limit(self) -> bool:
         """Whether ρ is as large as rounding allows."""
-        return self.stiffness >= LARGEST_STIFFNESS
+        return self.relative_rho >= GREATEST_RELATIVE_RHO
 
-    def stiffen(self) -> None:
-        if self.moves[-1] > self.moves[-2] / GROWTH and not self.is_rigid:
-            self.stiffness *= GROWTH
+    def increase_rho(self) -> None:
+        if self.moves[-1] > self.moves[-2] / GROWTH and not self.is_at_limit:
+            self.relative_rho *= GROWTH
 
 
 class AugmentedLagrangian:
@@ -86,14 +90,15 @@ class AugmentedLagrangian:
         return self._minimizer.n_evaluations
 
     @property
-    def is_rigid(self) -> bool:
-        return self._group.total(any(part.is_rigid for part in self._parts.values())) > 0
+    def is_at_limit(self) -> bool:
+        return self._group.total(any(part.is_at_limit for part in self._parts.values())) > 0
 
     def _mean_loss(self, term: LiveTerm) -> float:
         total = self._group.total(term.losses().abs().sum().item())
         return total / self._group.total(len(term.term))
 
-    def _value_and_gradient(self, position: Tensor) -> tuple[float, Tensor]:
+    def _sum_over_rows(self, position: Tensor, rows: RowFunction) -> float:
+        """Return the sum of a function of the losses, and leave this rank's gradient behind."""
         trainable = self._live.trainable
         trainable.move_to(position)
         trainable.clear_gradient()
@@ -101,17 +106,24 @@ class AugmentedLagrangian:
         for cohort, batch in self._chunks:
             roots, slopes = [], []
             for term, losses in cohort.evaluate(batch):
-                weight = term.weight.index_select(0, batch.index)
-                value, slope = term.cost * losses.detach(), term.cost * weight
-                if term in self._parts:
-                    penalty, mu = self._parts[term].penalty(losses.detach(), batch.index)
-                    value, slope = value + penalty, slope.addcmul(mu, weight)
-                values.append(torch.dot(weight, value))
+                value, slope = rows(term, losses.detach(), batch.index)
+                values.append(value.sum())
                 roots.append(losses)
                 slopes.append(slope)
             torch.autograd.backward(roots, slopes)
+        return self._group.total(torch.stack(values).sum().item())
+
+    def _augmented(self, term: LiveTerm, losses: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        weight = term.weight.index_select(0, index)
+        value, slope = term.cost * losses, term.cost * weight
+        if term in self._parts:
+            penalty, mu = self._parts[term].penalty(losses, index)
+            value, slope = value + penalty, slope.addcmul(mu, weight)
+        return torch.dot(weight, value), slope
+
+    def _value_and_gradient(self, position: Tensor) -> tuple[float, Tensor]:
+        trainable, total = self._live.trainable, self._sum_over_rows(position, self._augmented)
         trainable.complete_gradient()
-        total = self._group.total(torch.stack(values).sum().item())
         return total + trainable.penalty(), trainable.gradient()
 
     def run_round(self, n_passes: int, margin: float, rtol: float) -> bool:
@@ -126,15 +138,34 @@ class AugmentedLagrangian:
             part.moves.append(self._group.largest(part.step()))
         return is_stationary
 
+    def restore(self, n_passes: int, margin: float) -> None:
+        """Minimise the squared excess over the hard constraints alone, leaving λ as it is."""
+        hard = {term: part for term, part in self._parts.items() if term.term.hard}
+        for part in hard.values():
+            part.leave(margin)
+
+        def excess(term: LiveTerm, losses: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+            if term not in hard:
+                return torch.zeros_like(losses), torch.zeros_like(losses)
+            scale = hard[term].scale.index_select(0, index)
+            over = ((losses - hard[term].bound.index_select(0, index)) / scale).clamp(min=0)
+            return over.square() / 2, over / scale
+
+        def value_and_gradient(position: Tensor) -> tuple[float, Tensor]:
+            return self._sum_over_rows(position, excess), self._group.sum(trainable.gradient())
+
+        trainable, minimizer = self._live.trainable, QuasiNewton(value_and_gradient, margin)
+        trainable.move_to(minimizer.minimize(trainable.position(), n_passes, 1e-12)[0])
+
     def rescale(self) -> None:
         """Keep ρ in step with losses that have fallen since the start."""
         for term, part in self._parts.items():
             part.follow(self._mean_loss(term))
 
-    def stiffen(self) -> None:
+    def increase_rho(self) -> None:
         """Raise ρ wherever the multipliers settle slowly."""
         for part in self._parts.values():
-            part.stiffen()
+            part.increase_rho()
 
     def complementarity(self) -> float:
         """Return Σ w·|gamma·max(g, 0) − λg|, in the objective's units."""

@@ -84,8 +84,8 @@ class TrainableLinear(Trainable):
         train, *others = self._views.values()
         mean = torch.from_numpy(column_moments(train, problem.weight, group)[0])
         baseline = torch.tensor(task.baseline, dtype=torch.float64)
-        self._center = mean * settings.fit_intercept
-        self._baseline = baseline * settings.fit_intercept
+        self._center = mean * problem.intercept
+        self._baseline = baseline * problem.intercept
         self._spread = task.spread
         self._ridge = problem.alpha * task.spread**2 / task.unit
         weighted = [(rows, normalized_weights(None, len(rows), group)[0]) for rows in others]
@@ -100,14 +100,14 @@ class TrainableLinear(Trainable):
             coef = torch.tensor(start.coef.T)
             slopes = _times(inverse, coef) / task.spread
             at_center = torch.tensor(start.intercept) + self._center @ coef
-            offset = (at_center - baseline) * settings.fit_intercept / task.spread
+            offset = (at_center - baseline) * problem.intercept / task.spread
             self.is_warm = True
-        elif not settings.fit_intercept and self._transform.ndim == 2:
+        elif not problem.intercept and self._transform.ndim == 2:
             # The least-squares fit to the baseline, which small steps might never reach.
             slopes = torch.outer(mean @ self._transform, baseline) / task.spread
 
         self._slopes, self._offset = self._send(slopes), self._send(offset)
-        self.parameters = [self._slopes, self._offset][: 1 + settings.fit_intercept]
+        self.parameters = [self._slopes, self._offset][: 1 + problem.intercept]
         for parameter in self.parameters:
             parameter.requires_grad_()
         self._resident = [self._send(t) for t in (self._transform, self._center, self._baseline)]

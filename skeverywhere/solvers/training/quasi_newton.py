@@ -29,8 +29,10 @@ class Point(NamedTuple):
 class QuasiNewton:
     """A minimiser that keeps its curvature between calls, for a function that changes little."""
 
-    def __init__(self, function: Callable[[Tensor], tuple[float, Tensor]]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[[Tensor], tuple[float, Tensor]], first_step: float = 0.1
+    ) -> None:
+        self._function, self._first_step = function, first_step
         self._pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY_SIZE)
         self.n_evaluations = 0
 
@@ -41,7 +43,7 @@ class QuasiNewton:
     def _direction(self, gradient: Tensor) -> Tensor:
         """Return minus the estimated inverse Hessian times the gradient."""
         if not self._pairs:
-            return -0.1 * gradient / gradient.norm()
+            return -self._first_step * gradient / gradient.norm().clamp(min=1e-30)
         direction, shares = -gradient, []
         for step, change, curvature in reversed(self._pairs):
             shares.append(step.dot(direction) / curvature)

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+import numpy as np
 import torch
 
+from skeverywhere._core.losses.base import CallableLoss
 from skeverywhere._core.problem import OBJECTIVE, Problem, Solution
 from skeverywhere._core.rows import DenseRows
+from skeverywhere._core.tasks import Task
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
 from skeverywhere.models.moments import column_moments
@@ -17,7 +20,7 @@ from skeverywhere.solvers.base import Settings
 from skeverywhere.solvers.training.linear import TrainableLinear
 from skeverywhere.solvers.training.network import TrainableNetwork
 from skeverywhere.solvers.training.randomness import seeded
-from skeverywhere.solvers.training.terms import LiveProblem
+from skeverywhere.solvers.training.terms import LiveProblem, typical_change
 from skeverywhere.solvers.training.trainable import Trainable
 
 
@@ -44,15 +47,43 @@ def _on_the_objectives_scale(problem: Problem) -> Problem:
     return replace(problem, task=task)
 
 
+def _through_the_link(problem: Problem) -> Problem:
+    """Shrink a regressor's scale where a user's loss reads the outputs through a link.
+
+    Under exp(output), the mean target is a start from which no optimiser returns.
+    """
+    task, objective = problem.task, next(term for term in problem.terms.values() if term.cost)
+    if task.is_classification or not isinstance(objective.loss, CallableLoss):
+        return problem
+
+    def mean_loss(shrunk: Task) -> float:
+        z = torch.tensor(shrunk.baseline).repeat(len(objective), 1)
+        losses = objective.loss.value(z, objective.target.clone()).detach()
+        total = problem.group.total((losses * objective.weight).sum().item())
+        return math.inf if math.isnan(total) else total
+
+    def shrink(factor: float) -> Task:
+        return replace(task, baseline=factor * task.baseline, spread=factor * task.spread)
+
+    def slope(shrunk: Task) -> float:
+        return typical_change(objective, replace(problem, task=shrunk)) / shrunk.spread
+
+    if math.isfinite(first := mean_loss(task)) and first <= mean_loss(shrink(0.9)):
+        return problem
+    best = min(map(shrink, 0.9 ** np.arange(200)), key=mean_loss)
+    is_steep = math.isinf(first) or slope(task) > 10 * slope(best)
+    return replace(problem, task=best) if is_steep and math.isfinite(mean_loss(best)) else problem
+
+
 @contextmanager
 def live_problem(
     problem: Problem, model: Model, start: Solution | None, settings: Settings
 ) -> Iterator[LiveProblem]:
     """Put a problem on the device, with gradients on and random draws that follow the seed."""
-    problem = _on_the_objectives_scale(problem)
     is_random = isinstance(model, Network) and model._draws_random_numbers
     randomness = seeded(settings.seed, settings.device) if is_random else nullcontext()
     with torch.inference_mode(False), torch.enable_grad(), randomness:
+        problem = _through_the_link(_on_the_objectives_scale(problem))
         function = None if start is None else start.function
         trainable: Trainable
         if isinstance(model, Network):

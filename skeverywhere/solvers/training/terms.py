@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skeverywhere._core.certificate import violations
 from skeverywhere._core.dual_step import round_down
 from skeverywhere._core.losses.base import CallableLoss
+from skeverywhere._core.objective import holds
 from skeverywhere._core.problem import Function, Key, Problem, Term, output_cache
 from skeverywhere._core.rows import Rows
 from skeverywhere.solvers.training.batches import Batch, split
@@ -33,13 +33,6 @@ def typical_change(term: Term, problem: Problem) -> float:
         )
     slopes = torch.autograd.grad(losses.sum(), z)[0].abs().nan_to_num_(0.0, 0.0).sum(dim=1)
     return task.spread * group.total(torch.dot(slopes, term.weight).item()) or task.unit
-
-
-def holds(function: Function, problem: Problem) -> bool:
-    """Check the hard constraints through the code that `predict` uses."""
-    outputs = output_cache(function)
-    hard = (term for term in problem.terms.values() if term.hard)
-    return not problem.group.total(any(violations(term, outputs).any() for term in hard))
 
 
 class LiveTerm:
@@ -167,7 +160,7 @@ class LiveProblem:
         return deepcopy(self.trainable.export())
 
     def holds(self) -> bool:
-        return holds(self.trainable.export(), self.problem)
+        return holds(self.problem, output_cache(self.trainable.export()))
 
     def multipliers(self) -> dict[Key, np.ndarray]:
         return {key: live.dual_coef() for key, live in self.terms.items() if live.term.constrained}

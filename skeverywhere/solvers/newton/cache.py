@@ -1,0 +1,193 @@
+"""What every solve on the same rows shares: features, coordinates, designs and Hessians."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from scipy.linalg import LinAlgWarning
+from torch import Tensor
+
+from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss
+from skeverywhere._core.problem import OBJECTIVE, Function, Inputs, Key, Problem, Term
+from skeverywhere._core.rows import Rows
+from skeverywhere._core.sample import equal_weights
+from skeverywhere.models.linear import FeatureMap, LinearFunction
+from skeverywhere.models.moments import column_moments
+from skeverywhere.solvers.newton.basis import View, fit_basis, mean_squares
+from skeverywhere.solvers.newton.conjugate_gradients import IterativeSystem
+from skeverywhere.solvers.newton.design import Design, combine, make_design
+from skeverywhere.solvers.newton.envelopes import PolyhedralEnvelope, SmoothEnvelope
+from skeverywhere.solvers.newton.program import Part, Penalty, Program, Scales
+from skeverywhere.solvers.newton.settings import NewtonSettings
+from skeverywhere.solvers.newton.systems import DirectSystem, System
+
+
+class _Source(NamedTuple):
+    view: View
+    design: Design
+    gain: float
+
+
+class Cache:
+    """Turns problems on one set of training rows into programs, and θ back into models."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        features: FeatureMap,
+        device: torch.device,
+        settings: NewtonSettings,
+        encoded: Mapping[Rows, Rows] | None = None,
+    ) -> None:
+        self.features, self.device, self.settings = features, device, settings
+        self._encoded = dict(encoded or {rows: features(rows) for rows in problem.views})
+        task, self._group = problem.task, problem.group
+        self._baseline = torch.tensor(task.baseline).to(device)
+        self._scales = Scales.of(task)
+        self._sources: dict[Inputs, _Source] = {}
+        self._direct: DirectSystem | None = None
+        self._previous: Tensor | None = None
+
+        # A hard bound holds on a row however light, so the basis must resolve every row.
+        lightest = settings.lightest_weight / self._group.total(len(problem.train))
+        floored = self._group.largest(float(problem.weight.min() < lightest))
+        weight = problem.weight.clamp(min=lightest) if floored else problem.weight
+        self._train, train = View(self._encoded[problem.train], weight), ((1.0, problem.train),)
+        self._ridge = problem.alpha / (2 * self._scales.curvature)
+        used = dict.fromkeys(term.inputs for term in problem.terms.values())
+        views = {train: (self._train, 1.0)} | {k: self._view(k) for k in used if k != train}
+        basis = fit_basis(
+            [view for view, _ in views.values()],
+            self._ridge,
+            problem.intercept,
+            self._group,
+            settings,
+        )
+        movable = all(len(t.inputs) > 1 or t.loss.of_residual for t in problem.terms.values())
+        is_far = self._scales.size > settings.largest_offset * task.spread
+        if problem.intercept and movable and is_far:
+            basis = replace(basis, offset=torch.tensor(task.baseline))
+        self.basis = basis.to(device)
+        for inputs, (view, gain) in views.items():
+            self._add_source(inputs, view, gain)
+        self._whitened = None if floored or len(views) > 1 else self._sources[train].design
+
+    def _view(self, inputs: Inputs) -> tuple[View, float]:
+        """Return a term's rows and their gain. Tiny steps are weighted up to a column's size."""
+        for _, rows in inputs:
+            if rows not in self._encoded:
+                self._encoded[rows] = self.features(rows)
+        rows, constant = combine(tuple((sign, self._encoded[rows]) for sign, rows in inputs))
+        view = View(rows, equal_weights(len(rows), self._group), constant)
+        if constant:
+            return view, 1.0
+        steps = mean_squares(view, torch.zeros(()), self._group)
+        ratios = (steps / (self._variances + self._ridge)).nan_to_num(0.0).clamp(max=1)
+        squared_gain = ratios.max().item() or 1.0
+        return view._replace(weight=view.weight / squared_gain), squared_gain**0.5
+
+    @cached_property
+    def _variances(self) -> Tensor:
+        return torch.from_numpy(column_moments(*self._train[:2], self._group)[1])
+
+    def _add_source(self, inputs: Inputs, view: View, gain: float) -> None:
+        design = make_design(view, self.basis, self.settings.largest_copy)
+        self._sources[inputs] = _Source(view, design, gain)
+
+    def unpenalized(self, problem: Problem) -> "Cache":
+        """Return the cache of the same rows for a problem with alpha = 0."""
+        if self.basis.ridge == 0:
+            return self
+        # The user's own alpha is not 0.
+        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+            return Cache(problem, self.features, self.device, self.settings, self._encoded)
+
+    def program(self, problem: Problem) -> Program:
+        terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
+        sources = list(dict.fromkeys(term.inputs for term in terms.values()))
+        for inputs in sources:
+            if inputs not in self._sources:  # Rows that came after the basis.
+                self._add_source(inputs, *self._view(inputs))
+        parts: list[Part] = []
+        targets: dict[Inputs, Tensor] = {}
+        for key, term in terms.items():
+            if term.loss.of_residual and len(term.inputs) == 1:
+                origin = targets.setdefault(term.inputs, term.target)
+                zeros = origin.new_zeros(()).expand_as(origin)
+                term = replace(
+                    term, target=zeros if origin is term.target else term.target - origin
+                )
+            parts += self._parts(key, term, sources.index(term.inputs))
+        return Program(
+            parts,
+            [self._sources[inputs].design for inputs in sources],
+            [self._origin(targets[inputs]) if inputs in targets else None for inputs in sources],
+            Penalty(problem.alpha, self.basis),
+            self.basis,
+            self._scales,
+            self._group,
+            self.settings,
+            [self._sources[inputs].view for inputs in sources],
+            any(term.cost for term in terms.values()),
+        )
+
+    def _origin(self, target: Tensor) -> Tensor:
+        target = target.to(self.device)
+        return target - self.basis.offset if isinstance(self.basis.offset, Tensor) else target
+
+    def _parts(self, key: Key, term: Term, source: int) -> list[Part]:
+        loss, target = term.loss, term.target.to(self.device)
+        weight = term.weight.unsqueeze(1).contiguous().to(self.device)
+        gain = self._sources[term.inputs].gain
+        natural = loss.at_error(gain * self._scales.spread)
+        threshold, tolerance, gamma = weight.new_zeros(1, 1), None, 0.0
+        if term.constrained and term.tolerance is not None:
+            rows = slice(1 if term.tolerance.stride(0) == 0 else None)
+            tolerance = term.tolerance[rows].unsqueeze(1).to(self.device)
+            threshold, gamma = loss.threshold(tolerance).clamp(max=FAR), term.gamma
+
+        if isinstance(loss, SmoothLoss):
+            smooth = SmoothEnvelope(loss, target, weight, threshold, term.cost, gamma)
+            return [Part(key, smooth, source, tolerance, gain, natural)]
+        assert isinstance(loss, PolyhedralLoss)
+        parts = []
+        if term.cost:  # cost·|r| is itself a hinge, with threshold 0 and cap `cost`.
+            cost = PolyhedralEnvelope(loss, target, weight, weight.new_zeros(1, 1), 0.0, term.cost)
+            parts.append(Part((OBJECTIVE, 0), cost, source, None, gain, natural))
+        if gamma:
+            bound = PolyhedralEnvelope(loss, target, weight, threshold, 0.0, gamma)
+            parts.append(Part(key, bound, source, tolerance, gain, natural))
+        return parts
+
+    def system(self, program: Program) -> System:
+        n_outputs = len(self._baseline)
+        is_small = n_outputs == 1 or self.basis.size * n_outputs <= self.settings.largest_hessian
+        if not (self.basis.whitened and is_small):
+            return IterativeSystem(program)
+        self._direct = DirectSystem(program, n_outputs, self._direct, self._whitened)
+        return self._direct
+
+    def parameters(self, function: Function | None) -> Tensor:
+        """Return the θ of an earlier model with these features, or else of the best constant."""
+        basis, shape = self.basis, (len(self._baseline), len(self.basis.mean))
+        if isinstance(function, LinearFunction) and function.is_like(self.features, shape):
+            weights = (function.coef.T, function.intercept)
+            return basis.parameters(*(torch.tensor(a).to(self.device) for a in weights))
+        theta = self._baseline.new_zeros(basis.size, shape[0])
+        if basis.intercept:
+            theta[-1] = self._baseline - basis.offset
+        return theta
+
+    def extrapolate(self, theta: Tensor) -> Tensor:
+        """Guess the next solution of a path, from this one and the one passed before it."""
+        previous, self._previous = self._previous, theta
+        return theta if previous is None else previous.lerp(theta, 2.0)
+
+    def function(self, theta: Tensor) -> LinearFunction:
+        coef, intercept = self.basis.weights(theta)
+        return LinearFunction(
+            coef.T.cpu().numpy().copy(), intercept.cpu().numpy().copy(), self.features
+        )
