@@ -1,0 +1,1 @@
+"""Requirements on a whole domain: searches for counterexamples, and proofs."""

@@ -1,0 +1,41 @@
+"""The one form that every requirement on a domain takes, and what an attempt at a proof finds."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Claim(NamedTuple):
+    """At every point, the derivative of weights·f of this order along this axis is at most `limit`.
+
+    f holds a model's outputs before any link. On an axis with levels, the derivative is the divided
+    difference over neighbouring levels. It is not taken where that axis is missing. At a kink or a
+    jump it is whatever divided differences around it give.
+    """
+
+    weights: np.ndarray  # (n_outputs,)
+    axis: int | None  # None for order 0.
+    order: int  # 0, 1 or 2.
+    limit: float
+
+
+class Attempt(NamedTuple):
+    """The end of an attempt at a proof."""
+
+    proved: bool
+    suspects: np.ndarray  # (n_points, n_axes): where the claim fails or nearly does, worst first.
+    reason: str = ""  # What blocked the proof, and what would allow it.
+
+
+class Readout(NamedTuple):
+    """A model's inputs, as a sum of one vector for each raw column.
+
+    Column j adds `slopes[j]·(x − low)` on an interval, `tables[j][k]` at its level k, and
+    `missing[j]` where it is missing. Each input depends on one column at most.
+    """
+
+    base: np.ndarray  # (n_inputs,): the inputs where every column is at its `low`.
+    slopes: np.ndarray  # (n_axes, n_inputs), zero for axes with levels.
+    tables: dict[int, np.ndarray]  # (n_levels, n_inputs), for each axis with levels.
+    missing: dict[int, np.ndarray]  # (n_inputs,), for each axis that may be missing.
+    error: float  # The relative rounding error of all of these. A zero among them is exact.

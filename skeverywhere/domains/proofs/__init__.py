@@ -1,0 +1,1 @@
+"""Proofs of claims, with a module for each kind of model."""
