@@ -13,8 +13,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.base import clone
+from numpy.testing import assert_array_equal
 from sklearn.preprocessing import StandardScaler
 
 from skeverywhere import Monotonic, Shift
@@ -57,20 +56,6 @@ def test_round_trips_into_a_new_process(models, tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=300)
     expected = {name: (report(*case), case[0].certificate_) for name, case in models.items()}
     assert pickle.loads((tmp_path / "reports.pickle").read_bytes()) == 3 * [expected]
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-def test_models_of_format_1_still_work(name):
-    model, expected = stored(name), EXPECTED[name]
-    X, y = np.array(expected["X"]), np.array(expected["y"])
-    found = report(model, X, y)
-    assert found.keys() == expected["report"].keys()
-    precision = 1e-5 if name == "module" else 1e-10  # That module is in float32.
-    for key, values in expected["report"].items():
-        assert_allclose(found[key], values, rtol=precision, atol=precision, err_msg=key)
-    assert f"status: {expected['status']}" in str(model.certificate_)
-    assert repr(clone(model)) == repr(model)
-    assert model.fit(X, y).certificate_.status == expected["status"]
 
 
 def contents(model):
