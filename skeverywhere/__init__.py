@@ -4,7 +4,13 @@ from skeverywhere import inspection, metrics, model_selection, nn
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
-from skeverywhere.constraints import CustomConstraint, Invariance, Monotonic, RequiredCases
+from skeverywhere.constraints import (
+    CustomConstraint,
+    Invariance,
+    LinearConstraint,
+    Monotonic,
+    RequiredCases,
+)
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.inspection import violation_bound
 from skeverywhere.losses import Huber
@@ -37,6 +43,7 @@ __all__ = [
     "InfeasibleToleranceError",
     "Invariance",
     "Kernel",
+    "LinearConstraint",
     "Module",
     "Monotonic",
     "PointwiseConstrainedClassifier",

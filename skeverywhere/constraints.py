@@ -7,25 +7,26 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
 from torch import Tensor
 
 from skeverywhere._core.checks import check_number
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.problem import Term
-from skeverywhere._core.rows import as_tensor
+from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.sample import Sample
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
-__all__ = ["CustomConstraint", "Invariance", "Monotonic", "RequiredCases"]
+__all__ = ["CustomConstraint", "Invariance", "LinearConstraint", "Monotonic", "RequiredCases"]
 
 Transform = Callable[[Any], Any] | Sequence[Callable[[Any], Any]]
 
 
-class Constraint(BaseEstimator, ABC):
+class Constraint(Configurable, ABC):
     """A requirement on each row, which compiles to terms."""
 
     gamma: float
+    _has_own_rows = False
 
     @property
     def _bounds_a_distance(self) -> bool:
@@ -50,6 +51,18 @@ class Constraint(BaseEstimator, ABC):
         return check_number("gamma", self.gamma, infinite=True)
 
 
+def _transformed(sample: Sample, function: Callable[[Any], Any]) -> Rows:
+    raw = function(copy.deepcopy(sample.X))  # A user's function may work in place.
+    if raw is None:
+        raise ValueError(f"A transform must return the changed rows; {function!r} gave None.")
+    moved = sample.encode(raw)
+    if len(moved) != len(sample):
+        raise ValueError(
+            f"A transform must keep every row: it made {len(moved)} rows of {len(sample)}."
+        )
+    return moved
+
+
 def _difference_terms(
     sample: Sample,
     transform: Transform,
@@ -67,15 +80,7 @@ def _difference_terms(
         )
     terms = []
     for function in functions:
-        # A copy, as a user's function may change its argument in place.
-        raw = function(copy.deepcopy(sample.X))
-        if raw is None:
-            raise ValueError(f"A transform must return the changed rows; {function!r} gave None.")
-        moved = sample.encode(raw)
-        if len(moved) != len(sample):
-            raise ValueError(
-                f"A transform must keep every row: it made {len(moved)} rows of {len(sample)}."
-            )
+        moved = _transformed(sample, function)
         # A row that does not move complies exactly, and has no room for a safety margin.
         bounds = np.where(moved.same_as(sample.rows), np.inf, tolerance)
         inputs = ((1.0, moved), (-1.0, sample.rows))
@@ -190,6 +195,8 @@ class RequiredCases(Constraint):
     ['yes']
     """
 
+    _has_own_rows = True
+
     def __init__(
         self,
         X: Any,
@@ -229,10 +236,69 @@ class RequiredCases(Constraint):
         return [sample.term(task.loss, tolerance=tolerance, gamma=gamma)]
 
 
+class LinearConstraint(Constraint):
+    """Require Σ coefficient·f(transform(x)) ≤ tolerance on every training row.
+
+    f is the prediction of one target, or the logit of two classes. The requirement is linear in
+    the outputs, so a linear or kernel fit keeps its proofs.
+
+    Parameters
+    ----------
+    coefficients : list of float
+        One for each transform.
+    transform : list of callable or None
+        Maps from raw rows to raw rows, such as :class:`Shift`. None leaves the rows as they are.
+    tolerance : float, callable or dict
+        The largest acceptable sum. A function `(X, y)` gives one for each row. It may be negative.
+    gamma : float, default=np.inf
+        The cap on each row's multiplier. The default makes the constraint hard.
+
+    Examples
+    --------
+    >>> from skeverywhere import LinearConstraint, PointwiseConstrainedRegressor, Shift
+    >>> gentle = LinearConstraint([1, -1], [Shift(0, 1), None], tolerance=0.5)
+    >>> model = PointwiseConstrainedRegressor(None, constraints={"gentle": gentle})
+    >>> model.fit([[0], [1], [2]], [0, 2, 4]).coef_.round(4), model.certificate_.status
+    (array([0.5]), 'optimal')
+    """
+
+    def __init__(
+        self,
+        coefficients: Sequence[float],
+        transform: Sequence[Callable[[Any], Any] | None],
+        tolerance: Tolerance,
+        gamma: float = np.inf,
+    ) -> None:
+        self.coefficients = coefficients
+        self.transform = transform
+        self.tolerance = tolerance
+        self.gamma = gamma
+
+    def _terms(self, sample: Sample) -> list[Term]:
+        signs, steps = np.asarray(self.coefficients, dtype=np.float64), self.transform
+        is_list = isinstance(steps, Sequence) and all(f is None or callable(f) for f in steps)
+        if not (is_list and signs.shape == (len(steps),) and 0 < np.abs(signs).sum() < np.inf):
+            raise ValueError(
+                "LinearConstraint needs a list of finite coefficients, not all zero, and a list of "
+                f"as many transforms or None; got {self.coefficients!r} and {steps!r}."
+            )
+        if sample.task.n_outputs > 1:
+            raise ValueError("LinearConstraint needs one target, or two classes.")
+        views = [sample.rows if step is None else _transformed(sample, step) for step in steps]
+        loss, target = sample.task.decrease(None)
+        bounds = sample.per_row(evaluate_tolerance(self.tolerance, sample, signed=True))
+        inputs, targets = (
+            tuple(zip(signs.tolist(), views, strict=True)),
+            -target.expand(len(sample), -1),
+        )
+        return [Term(inputs, loss, targets, sample.weight, 0.0, bounds, self._checked_gamma())]
+
+
 class CustomConstraint(Constraint):
     """Require `function(output, y)` ≤ tolerance on every training row.
 
-    The function is not known to be convex, so the fit's status is at best "local".
+    The function is not known to be convex, so the fit's status is at best "local". A
+    :class:`LinearConstraint` keeps the proof.
 
     Parameters
     ----------

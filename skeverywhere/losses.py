@@ -1,11 +1,11 @@
 """Losses that take a parameter."""
 
-from sklearn.base import BaseEstimator
+from skeverywhere._core.parameters import Configurable
 
 __all__ = ["Huber"]
 
 
-class Huber(BaseEstimator):
+class Huber(Configurable):
     """The Huber loss: r² up to ``|r| = delta``, and ``2·delta·|r| − delta²`` beyond.
 
     Parameters

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
 
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.losses.residual import AbsoluteError
+from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.problem import Term
 from skeverywhere._core.rows import CPU, numeric_rows
 from skeverywhere._core.sample import Sample
@@ -17,7 +17,7 @@ from skeverywhere._core.sample import Sample
 __all__ = ["StayClose", "TotalVariation"]
 
 
-class Objective(BaseEstimator, ABC):
+class Objective(Configurable, ABC):
     """What a fit minimises, which compiles to a term."""
 
     @abstractmethod

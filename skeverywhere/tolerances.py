@@ -5,9 +5,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.utils import column_or_1d
 
 from skeverywhere._core.checks import check_number
+from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._core.sample import Sample
 
@@ -16,7 +17,7 @@ __all__ = ["Relative"]
 Tolerance = float | Callable[[Any, Any], Any] | Mapping[Any, float]
 
 
-class Relative(BaseEstimator):
+class Relative(Configurable):
     """A regression tolerance in proportion to the size of each row's target.
 
     Parameters
@@ -51,20 +52,33 @@ class Relative(BaseEstimator):
 def evaluate_tolerance(
     tolerance: Tolerance, sample: Sample, *, signed: bool = False
 ) -> float | np.ndarray:
-    """Return one checked number for all the sample's rows, or one for each."""
+    """Return `row_tolerances`, after refusing the forms that do not suit the sample's task."""
+    if isinstance(tolerance, Relative) and sample.task.is_classification:
+        raise ValueError("Relative is for regression. Give a number, or {class: number}.")
+    if isinstance(tolerance, Mapping):
+        if not sample.task.is_classification:
+            raise ValueError(
+                "A {class: tolerance} dict is for classifiers. Give a function of (X, y)."
+            )
+        return _by_class(tolerance, sample.task.labels)[sample.task.encode(sample.targets)]
+    return row_tolerances(tolerance, sample.X, sample.y, len(sample), signed=signed)
+
+
+def row_tolerances(
+    tolerance: Tolerance, X: Any, y: Any, n_rows: int, *, signed: bool = False
+) -> float | np.ndarray:
+    """Return one checked number for all the rows, or one for each."""
     lowest = -np.finfo(np.float64).max if signed else 0.0
     if isinstance(tolerance, Mapping):
-        return _by_class(tolerance, sample)
+        return _by_class(tolerance, column_or_1d(y).tolist())
     if signed and isinstance(tolerance, Real) and lowest <= tolerance < 0:
         return float(tolerance)
     if not callable(tolerance):
         return check_number("tolerance", tolerance, infinite=True)
-    if isinstance(tolerance, Relative) and sample.task.is_classification:
-        raise ValueError("Relative is for regression. Give a number, or {class: number}.")
-    values = np.array(unwrap_tensor(tolerance(sample.X, sample.y)), dtype=np.float64)
-    if values.shape not in [(len(sample),), (len(sample), 1)]:
+    values = np.array(unwrap_tensor(tolerance(X, y)), dtype=np.float64)
+    if values.shape not in [(), (n_rows,), (n_rows, 1)]:
         raise ValueError(
-            f"A tolerance function must return one number for each of the {len(sample)} rows; "
+            f"A tolerance function must return one number for each of the {n_rows} rows; "
             f"got shape {values.shape}."
         )
     if len(bad := np.flatnonzero(~(values >= lowest))):
@@ -72,17 +86,15 @@ def evaluate_tolerance(
             f"The tolerance function returned {values.flat[bad[0]]} for row {bad[0]}. A tolerance "
             f"must be {'a number' if signed else '>= 0'} and not NaN; np.inf leaves a row free."
         )
-    return values.reshape(-1)
+    return values.reshape(-1) if values.ndim else np.full(n_rows, values)
 
 
-def _by_class(tolerance: Mapping[Any, float], sample: Sample) -> np.ndarray:
-    if not sample.task.is_classification:
-        raise ValueError("A {class: tolerance} dict is for classifiers. Give a function of (X, y).")
-    classes = sample.task.labels
+def _by_class(tolerance: Mapping[Any, float], labels: list[Any]) -> np.ndarray:
+    classes = dict.fromkeys(labels)
     if missing := [label for label in classes if label not in tolerance]:
         raise ValueError(
             f"tolerance has no entry for the classes {missing}; its keys are {list(tolerance)}. "
             "Give np.inf to leave a class free."
         )
-    values = [check_number(f"tolerance[{c!r}]", tolerance[c], infinite=True) for c in classes]
-    return np.array(values)[sample.task.encode(sample.targets)]
+    values = {c: check_number(f"tolerance[{c!r}]", tolerance[c], infinite=True) for c in classes}
+    return np.array([values[label] for label in labels])

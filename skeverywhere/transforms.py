@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
 
 from skeverywhere._core.checks import is_missing
+from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.rows import column_names
 
 __all__ = ["Shift", "Swap"]
@@ -19,7 +19,7 @@ __all__ = ["Shift", "Swap"]
 Change = Callable[[np.ndarray], np.ndarray]
 
 
-class Shift(BaseEstimator):
+class Shift(Configurable):
     """Add a constant to one column.
 
     Parameters
@@ -61,7 +61,7 @@ class Shift(BaseEstimator):
         )
 
 
-class Swap(BaseEstimator):
+class Swap(Configurable):
     """Replace values in some columns, all at once. Other values, missing ones too, stay.
 
     Parameters

@@ -9,14 +9,17 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "skeverywhere"
 # A part of the package imports from itself, and from the lines above its own.
 LAYERS = [
-    ["exceptions", "losses"],
+    ["exceptions"],
     ["_core"],
-    ["nn", "metrics"],
+    ["losses", "nn"],
     ["models"],
     ["tolerances", "transforms"],
     ["constraints", "objectives"],
     ["solvers"],
+    ["_fitting"],
+    ["domains"],
     ["_estimators"],
+    ["metrics"],
     ["model_selection"],
     ["inspection"],
     ["__init__"],

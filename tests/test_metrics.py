@@ -27,7 +27,7 @@ from skeverywhere import (
     Relative,
     Shift,
 )
-from skeverywhere._core.unwrap import unwrap, unwrap_for_fit
+from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere.metrics import (
     mean_violation,
     tail_error,
@@ -37,6 +37,7 @@ from skeverywhere.metrics import (
     worst_group_error,
     worst_group_scorer,
 )
+from skeverywhere.model_selection._inputs import Data, make_fitter
 
 X, Y = make_regression(100, 3, noise=10, random_state=0)
 X[:, 0] = np.arange(100) % 3
@@ -249,18 +250,18 @@ def nested():
 def test_unwrap_goes_through_nested_pipelines_and_searches():
     model = nested().fit(X, Y)
     for wrapper in (model, FrozenEstimator(model)):
-        inner, rows = unwrap(wrapper, X)
+        inner, _, rows = unwrap(wrapper, X)
         assert inner is model[-1].best_estimator_[-1]
         np.testing.assert_array_equal(inner.predict(rows), model.predict(X))
 
 
-def test_unwrap_for_fit_leaves_the_original_as_it_is():
+def test_a_fitter_of_a_pipeline_leaves_the_original_as_it_is():
     model = nested().fit(X, Y)
     before = model.predict(X)
-    inner, rows = unwrap_for_fit(model, X[:50], Y[:50])
+    fitter, (rows, _, _) = make_fitter(model, Data(X[:50], Y[:50], None))
     expected = make_pipeline(StandardScaler(), PolynomialFeatures()).fit_transform(X[:50])
     np.testing.assert_array_equal(rows, expected)
-    inner.fit(rows, Y[:50])
+    fitter.fit("auto", 5.0)
     np.testing.assert_array_equal(model.predict(X), before)
 
 

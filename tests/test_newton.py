@@ -24,8 +24,10 @@ from skeverywhere import (
     RequiredCases,
     Shift,
 )
-from skeverywhere.solvers.newton import basis, design, screening, solver, systems, workspace
+from skeverywhere.solvers.newton import systems
 from skeverywhere.solvers.newton.envelopes import project_on_capped_simplex
+from skeverywhere.solvers.newton.settings import NewtonSettings
+from skeverywhere.solvers.newton.solver import Newton
 
 
 def make(n_rows, n_columns, n_classes=0, **parameters):
@@ -37,6 +39,10 @@ def make(n_rows, n_columns, n_classes=0, **parameters):
         return PointwiseConstrainedClassifier(**parameters), X, y
     y = scores[:, 0] + rng.uniform(-1, 1, n_rows) ** 3
     return PointwiseConstrainedRegressor(**parameters), X, y
+
+
+def with_settings(estimator, **settings):
+    return estimator.set_params(solver=Newton(NewtonSettings(**settings)))
 
 
 def assert_same_optimum(fitted, expected):
@@ -60,12 +66,10 @@ each_problem = pytest.mark.parametrize("parameters", PROBLEMS.values(), ids=PROB
 
 
 @each_problem
-def test_screening_and_stale_hessians_change_nothing(parameters, monkeypatch):
+def test_screening_and_stale_hessians_change_nothing(parameters):
     estimator, X, y = make(12_000, 3, **parameters)
-    monkeypatch.setattr(systems, "CHEAP_HESSIAN", np.inf)
-    expected = clone(estimator).fit(X, y)
-    monkeypatch.setattr(systems, "CHEAP_HESSIAN", 0)
-    monkeypatch.setattr(screening, "FEWEST_ROWS", 1000)
+    expected = with_settings(clone(estimator), cheap_hessian=np.inf).fit(X, y)
+    with_settings(estimator, cheap_hessian=0, fewest_screened_rows=1000)
     assert_same_optimum(estimator.fit(X, y), expected)
     if parameters.keys().isdisjoint(["loss", "constraints"]):
         assert estimator.n_iter_ < expected.n_iter_
@@ -73,28 +77,28 @@ def test_screening_and_stale_hessians_change_nothing(parameters, monkeypatch):
 
 @each_problem
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
-def test_conjugate_gradients_agree_with_factorisation(parameters, container, monkeypatch):
+def test_conjugate_gradients_agree_with_factorisation(parameters, container):
     estimator, X, y = make(200, 8, **parameters)
     expected = clone(estimator).fit(X, y)
-    monkeypatch.setattr(basis, "MOST_WHITENED_COLUMNS", 0)
+    with_settings(estimator, most_whitened_columns=0)
     assert_same_optimum(estimator.fit(container(X), y), expected)
 
 
 def test_many_classes_need_no_hessian(monkeypatch):
     estimator, X, y = make(300, 6, n_classes=8, tolerance=2.0)
     expected = clone(estimator).fit(X, y)
-    monkeypatch.setattr(workspace, "LARGEST_HESSIAN", 10)
+    with_settings(estimator, largest_hessian=10)
     monkeypatch.setattr(systems, "smooth_hessian", None)
     assert_same_optimum(estimator.fit(X, y), expected)
 
 
 @pytest.mark.parametrize("offset", [0.0, 1e6])
 @pytest.mark.parametrize("n_classes", [0, 3])
-def test_streamed_rows_agree_with_a_copy(n_classes, offset, monkeypatch):
+def test_streamed_rows_agree_with_a_copy(n_classes, offset):
     estimator, X, y = make(300, 5, n_classes)
     X[:, 0] += offset
     expected = clone(estimator).fit(X, y)
-    monkeypatch.setattr(design, "LARGEST_COPY", 0)
+    with_settings(estimator, largest_copy=0)
     assert_same_optimum(estimator.fit(X, y), expected)
 
 
@@ -243,16 +247,14 @@ def test_projection_on_the_capped_simplex_is_the_nearest_point(n_pieces, cap):
 @pytest.mark.parametrize("n_classes", [0, 2])
 @pytest.mark.parametrize("scale", [1e10, 1e16])
 @pytest.mark.parametrize("may_drop_the_start", [True, False])
-def test_a_distant_warm_start_proves_nothing_false(
-    n_classes, scale, may_drop_the_start, monkeypatch
-):
+def test_a_distant_warm_start_proves_nothing_false(n_classes, scale, may_drop_the_start):
     estimator, X, y = make(120, 4, n_classes, tolerance=0.6, warm_start=True, max_iter=100)
     expected = clone(estimator).fit(scale * X, y)
     estimator.fit(X, y)
     if may_drop_the_start:
         assert_same_optimum(estimator.fit(scale * X, y), expected)
         return
-    monkeypatch.setattr(solver, "_mean_loss", lambda program, theta: 1.0)
+    with_settings(estimator, worst_warm_start=np.inf)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         certificate = estimator.fit(scale * X, y).certificate_

@@ -40,7 +40,6 @@ from skeverywhere import (
 from skeverywhere import PointwiseConstrainedClassifier as Classifier
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
 from skeverywhere._core.group import Group
-from skeverywhere._estimators.training import Training
 from skeverywhere.metrics import tail_scorer
 
 X, Y = make_friedman1(300, 5, noise=0.5, random_state=0)
@@ -388,10 +387,10 @@ def test_classifiers_need_probabilities_and_take_no_margin():
 
 
 def test_several_ranks_are_refused():
-    training, pair = Training(Regressor(model=TREE), X, Y, None, Group()), Group()
+    fitter, pair = Regressor(model=TREE)._fitter(X, Y, None, Group()), Group()
     pair.size = 2
-    problem = replace(training.problem(1.0, 5.0), group=pair)
-    assert "across ranks" in Reweight()._unsupported(problem, training.model)
+    problem = replace(fitter.data.problem(1.0, 5.0), group=pair)
+    assert "across ranks" in Reweight()._unsupported(problem, fitter.spec.model)
 
 
 def test_predictions_that_are_not_finite_blame_the_model():

@@ -83,14 +83,14 @@ def test_multipliers_are_not_reused_on_other_rows():
 
 @every_kind
 @pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("stage", ["compilation.compile_objective", "results.certify"])
+@pytest.mark.parametrize("stage", ["compilation.compile_objective", "reporting.certify"])
 def test_a_failed_refit_leaves_the_earlier_model_whole(kind, failure, stage, monkeypatch):
     def fail(*arguments):
         raise failure
 
     model = regressor(kind, warm_start=True, preprocessor=StandardScaler()).fit(X, y)
     fresh, before = clone(model), pickle.loads(pickle.dumps(model))
-    monkeypatch.setattr(f"skeverywhere._estimators.{stage}", fail)
+    monkeypatch.setattr(f"skeverywhere._fitting.{stage}", fail)
     for data in (regression(30, 5), (X, -y)):
         for estimator in (model, fresh):
             with pytest.raises(failure):

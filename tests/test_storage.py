@@ -1,8 +1,8 @@
 """Stored models: round trips, the released format, and what a pickle holds."""
 
 import copy
+import inspect
 import io
-import json
 import pickle
 import subprocess
 import sys
@@ -13,15 +13,18 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 from sklearn.preprocessing import StandardScaler
 
-from skeverywhere import Monotonic, Shift
+import skeverywhere
+from skeverywhere import Adam, Kernel, Monotonic, PointwiseConstrainedRegressorCV, Shift
 from skeverywhere._estimators import storage
-from tests.fixtures.make_format1 import FOLDER, fitted_models, report
+from skeverywhere.metrics import violation_scorer
+from tests.fixtures.make_format1 import report
+from tests.fixtures.make_format2 import FORMAT_2, fitted_models
 from tests.kinds import every_kind, regression, regressor
 
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 # scikit-learn warns about its own objects when its version differs.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
@@ -41,12 +44,7 @@ reports = [{k: (report(*v), v[0].certificate_) for k, v in models.items()} for m
 
 @pytest.fixture(scope="module")
 def models():
-    X, y = regression()
-    return fitted_models() | {"trees": (regressor("trees").fit(X, y), X, y)}
-
-
-def stored(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    return fitted_models()
 
 
 def test_round_trips_into_a_new_process(models, tmp_path):
@@ -71,43 +69,63 @@ def contents(model):
     return found
 
 
-def layout(model):
-    """Return our classes in a model's pickle, with the names of their attributes."""
-    return {
-        (type(value).__module__, type(value).__name__, *sorted(names))
-        for value in contents(model)
-        if type(value).__module__.startswith("skeverywhere")
-        for names in [getattr(value, "_fields", None) or vars(value)]
-        if not hasattr(value, "state_dict")  # torch's own attributes vary with its version.
-    }
+def layout(value):
+    """Return each kind in plain state, with the names of its fields."""
+    if isinstance(value, tuple):
+        return set().union(*map(layout, value))
+    if not (isinstance(value, dict) and storage.KIND in value):
+        return set()
+    # torch's own attributes vary with its version.
+    names = value.keys() - vars(torch.nn.Module()).keys()
+    return {(value[storage.KIND], *sorted(names))}.union(*map(layout, value.values()))
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_the_stored_layout_is_still_format_1(models, name):
-    """If this fails, raise FORMAT_VERSION, migrate format 1, and add fixtures of the new format."""
-    assert layout(models[name][0]) == layout(stored(name))
+def test_the_stored_layout_is_still_format_2(models):
+    """If this fails, raise FORMAT_VERSION, migrate format 2, and add fixtures of the new format."""
+    for name, (model, _, _) in models.items():
+        old = pickle.loads(FORMAT_2.read_bytes())[name][0]
+        assert layout(model.__getstate__()["_result"]) == layout(old.__getstate__()["_result"])
 
 
-def test_fitted_state_is_plain_data(models):
-    """It names no part of a solver and no function, so that both are free to change."""
-    for model, _, _ in models.values():
-        state = {k: v for k, v in vars(model).items() if k not in model.get_params(deep=False)}
-        for value in contents(state):
+def test_every_kind_of_state_has_a_fixture():
+    stored = [model.__getstate__() for model, *_ in pickle.loads(FORMAT_2.read_bytes()).values()]
+    kinds = {kind for state in stored for kind, *_ in layout(state["_result"])}
+    assert kinds == storage.KINDS.keys() - {"predictor"}
+
+
+def test_models_of_format_2_still_work():
+    for name, (model, X, y, expected) in pickle.loads(FORMAT_2.read_bytes()).items():
+        for key, values in report(model, X, y).items():
+            assert_allclose(values, expected[key], rtol=1e-5, atol=1e-9, err_msg=f"{name}: {key}")
+        assert repr(clone(model)) == repr(model)
+        assert model.certificate_.status == model.fit(X, y).certificate_.status
+
+
+def test_a_pickle_names_no_private_class_and_no_function_of_a_fit(models):
+    X, y = regression()
+    search = PointwiseConstrainedRegressorCV(scoring=violation_scorer(measure="size"), cv=2)
+    public = {*skeverywhere.__all__, "violation_scorer", "new_estimator"}
+    for model in [search.fit(X, y), *(model for model, _, _ in models.values())]:
+        for value in contents(model):
             assert not isinstance(value, types.MethodType)
             owner = value if isinstance(value, type | types.FunctionType) else type(value)
-            if owner.__module__.startswith("skeverywhere"):
-                assert isinstance(owner, type)
-                assert "solvers" not in owner.__module__
-                assert owner.__name__ not in ("Problem", "Term", "Solution", "Sample", "Training")
+            assert not owner.__module__.startswith("skeverywhere") or owner.__name__ in public
+
+
+@pytest.mark.parametrize("part", [Monotonic(Shift(0, 1)), Kernel(), Adam(), regressor()], ids=str)
+def test_a_parameter_that_an_old_pickle_lacks_takes_its_default(part):
+    old = copy.copy(part)
+    delattr(old, list(inspect.signature(type(part)).parameters)[-1])
+    assert repr(pickle.loads(pickle.dumps(old)).get_params()) == repr(part.get_params())
 
 
 def test_a_newer_format_is_refused(models, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
         future = pickle.dumps(models["linear"][0])
-    # Refused before its state is read, which may name classes that do not exist yet.
-    future = future.replace(b"LinearFunction", b"FutureFunction")
-    with pytest.raises(ValueError, match=r"stored in format 2.*Upgrade skeverywhere"):
+    # Refused before its state is read, which may name kinds that do not exist yet.
+    future = future.replace(b"linear function", b"future function")
+    with pytest.raises(ValueError, match=r"stored in format 3.*Upgrade skeverywhere"):
         pickle.loads(future)
 
 

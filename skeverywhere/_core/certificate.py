@@ -3,7 +3,7 @@
 import html
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["optimal", "local", "not_converged"]
 
@@ -110,6 +110,13 @@ class Certificate:
             return NotImplemented
         # A NaN bound must equal itself after a round trip through pickle.
         return repr(vars(self)) == repr(vars(other))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_checks": [check._asdict() for check in self._checks]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        checks = (Check(**c) if isinstance(c, dict) else c for c in state["_checks"])
+        vars(self).update(state, _checks=tuple(checks))
 
     def __hash__(self) -> int:
         return hash((self.status, self._checks))

@@ -5,18 +5,31 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from skeverywhere._core.problem import Function, Key, Outputs, Problem, Term, output_cache
 
 
+def violation(error: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """Return max(0, error − tolerance). An error that is NaN has not been shown to be small."""
+    violated = ~(error <= tolerance) & (tolerance < math.inf)
+    excess = np.subtract(error, tolerance, out=np.zeros(len(error)), where=violated)
+    return np.nan_to_num(excess, copy=False, nan=math.inf, posinf=math.inf)
+
+
 def violations(term: Term, outputs: Outputs) -> np.ndarray:
-    """Return max(0, error − tolerance) for each row of a term."""
     if term.tolerance is None:
         return np.zeros(len(term))
-    excess = term.loss.error(term.combine(outputs), term.target) - term.tolerance
-    # An error that is not a number has not been shown to be small.
-    excess.nan_to_num_(nan=math.inf, posinf=math.inf, neginf=0.0).clamp_(min=0)
-    return excess.masked_fill_(term.tolerance.isinf(), 0.0).numpy()
+    error = term.loss.error(term.combine(outputs), term.target)
+    return violation(error.numpy(), term.tolerance.numpy())
+
+
+def hinge_and_complementarity(
+    excess: Tensor, multipliers: Tensor | float, gamma: float
+) -> tuple[Tensor, Tensor]:
+    """Return each row's gamma·max(g, 0), which is 0 for a hard bound, and that less λ·g."""
+    hinge = excess.clamp(min=0).mul_(gamma) if gamma < math.inf else torch.zeros_like(excess)
+    return hinge, hinge - excess * multipliers
 
 
 def holds(problem: Problem, outputs: Outputs) -> bool:
@@ -41,12 +54,9 @@ def cost_and_complementarity(
         if not term.constrained:
             continue
         excess = (losses - term.threshold).masked_fill_(term.threshold.isinf(), 0.0)
-        excess *= term.weight
-        hinge = 0.0 if term.hard else term.gamma * excess.clamp(min=0).sum().item()
-        cost += hinge
-        complementarity += hinge
-        if key in multipliers:
-            complementarity -= torch.dot(torch.from_numpy(multipliers[key]), excess).item()
+        known = torch.from_numpy(multipliers[key]) if key in multipliers else 0.0
+        hinge, gap = hinge_and_complementarity(excess.mul_(term.weight), known, term.gamma)
+        cost, complementarity = cost + hinge.sum().item(), complementarity + gap.sum().item()
     return problem.group.total(cost), problem.group.total(complementarity)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -61,6 +61,26 @@ class Term:
         if self.tolerance.stride(0) == 0:  # One number for all rows stays one number.
             return self.loss.threshold(self.tolerance[:1]).expand(len(self))
         return self.loss.threshold(self.tolerance)
+
+    @property
+    def constant(self) -> float:
+        """The multiple of the intercept in the loss's argument: 0 for a difference."""
+        return math.fsum(sign for sign, _ in self.inputs)
+
+    def extended(self, other: "Term") -> "Term":
+        """Return this bound on another's rows too, each of them weighing as much as its own."""
+        assert self.tolerance is not None and other.tolerance is not None
+        pairs, share = (
+            zip(self.inputs, other.inputs, strict=True),
+            len(self) / (len(self) + len(other)),
+        )
+        return replace(
+            self,
+            inputs=tuple((sign, rows.extended(more)) for (sign, rows), (_, more) in pairs),
+            target=torch.cat([self.target, other.target]),
+            weight=torch.cat([share * self.weight, (1 - share) * other.weight]),
+            tolerance=torch.cat([self.tolerance, other.tolerance]),
+        )
 
     def combine(self, outputs: Outputs) -> Tensor:
         """Return the loss's argument, given the model's outputs on each view."""

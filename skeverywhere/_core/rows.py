@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from sklearn.utils import _safe_indexing, assert_all_finite, check_array, column
 
 from skeverywhere._core.sklearn_private import num_samples
 
+Table = object  # Rows, targets or weights, in any container that a user may give.
 Index = slice | np.ndarray
 CPU = torch.device("cpu")
 BLOCK_SIZE = 2**18  # Entries in a block of rows: 2 MiB, which stays in the cache.
@@ -80,6 +81,27 @@ def class_labels(y: Any, *, warn: bool = False) -> np.ndarray:
     return np.asarray(y) if is_numeric_array(y, 1) else column_or_1d(y, warn=warn)
 
 
+def concatenate(parts: Sequence[Any]) -> Any:
+    """Join sets of rows, in the kind of container that the first has."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if sparse.issparse(first):
+        return sparse.vstack(parts, format="csr")
+    if hasattr(first, "iloc"):
+        import pandas as pd
+
+        joined = pd.concat(parts, ignore_index=True)
+        # pandas falls back to strings where the parts' categories differ.
+        categorical = first.select_dtypes("category").columns if first.ndim == 2 else ()
+        return joined.astype(dict.fromkeys(categorical, "category"))
+    if hasattr(first, "vstack"):
+        import polars as pl
+
+        return pl.concat(parts, how="vertical_relaxed")
+    return np.concatenate(parts)
+
+
 class Rows(ABC):
     """Model inputs, after the preprocessor. Two terms share a view by sharing this object."""
 
@@ -91,6 +113,9 @@ class Rows(ABC):
 
     def subset(self, index: Index) -> Self:
         return type(self)(_safe_indexing(self.data, index))
+
+    def extended(self, other: Self) -> Self:
+        return type(self)(concatenate([self.data, other.data]))
 
     @abstractmethod
     def take(self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64) -> Any:

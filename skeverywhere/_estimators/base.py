@@ -1,51 +1,31 @@
-"""What the regressor and the classifier share."""
+"""What the regressor and the classifier share: from parameters to a fitter, and back."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
 
-from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.group import Group, ProcessGroup
-from skeverywhere._core.losses.base import RowLoss
-from skeverywhere._core.objective import violations
-from skeverywhere._core.problem import Function, Solution, output_cache
-from skeverywhere._core.rows import is_numeric_array, unwrap_tensor
-from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
-from skeverywhere._core.tasks import Task
+from skeverywhere._core.rows import Table
 from skeverywhere._estimators import storage
-from skeverywhere._estimators.callbacks import (
-    CallbackSupportMixin,
-    Notify,
-    callback_task,
-    with_callbacks,
-)
-from skeverywhere._estimators.compilation import Requirements
-from skeverywhere._estimators.encoder import Encoder
+from skeverywhere._estimators.attributes import published
+from skeverywhere._estimators.callbacks import CallbackSupportMixin, callback_task, with_callbacks
 from skeverywhere._estimators.nested import NestedParameters
-from skeverywhere._estimators.results import fitted_attributes
-from skeverywhere._estimators.training import Training
-from skeverywhere._estimators.validation import check_bound, is_auto, raw_rows, resolve_model
-from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.models.base import Model
+from skeverywhere._estimators.validation import (
+    check_bound,
+    make_spec,
+    required_targets,
+    resolve_model,
+)
+from skeverywhere._fitting.fitter import Fitter
+from skeverywhere._fitting.result import Result
+from skeverywhere._fitting.spec import Targets
 from skeverywhere.models.linear import Identity, LinearFunction
-
-
-class Measures(NamedTuple):
-    """How each row fares against one requirement. With several transforms, the worst counts."""
-
-    error: np.ndarray
-    tolerance: np.ndarray
-    loss: np.ndarray
-    violation: np.ndarray
 
 
 class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
@@ -55,28 +35,15 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
     gamma: float
     model: Any
     preprocessor: Any
+    objective: Any
+    fit_intercept: bool
     warm_start: bool
     distributed: bool
-
-    model_: Function
-    certificate_: Certificate
-    _encoder: Encoder
-    _task: Task
-    _requirements: Requirements
-    _sample_weight: np.ndarray | None
-    _resume: tuple[str, dict[Any, np.ndarray]] | None  # Multipliers, and a digest of their rows.
+    _result: Result
 
     @abstractmethod
-    def _check_targets(self, y: Any) -> np.ndarray:
-        """Validate the targets of a fit."""
-
-    @abstractmethod
-    def _fit_task(self, y: np.ndarray, weight: Tensor, group: Group) -> Task:
-        """Choose the loss, and learn the classes or the scale of the targets."""
-
-    def _bounded_loss(self, task: Task) -> RowLoss:
-        """Return the loss that `tolerance` bounds."""
-        return task.loss
+    def _targets(self) -> Targets:
+        """Validate the parameters that say how targets are read."""
 
     @with_callbacks
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -103,136 +70,34 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         """
         check_choice("distributed", self.distributed, [False, True])
         group = ProcessGroup() if self.distributed else Group()
-        with callback_task(self, X, y, sample_weight) as notify:
+        with callback_task(self, X, y, sample_weight) as callback:
             with group.together():
-                training = Training(self, X, y, sample_weight, group)
-                start = self._earlier_solution(training)
-                fitted, _ = self._fit_point(training, self.tolerance, self.gamma, start, notify)
-            self.__dict__ = fitted.__dict__
+                check_bound(self.tolerance, self.gamma)
+                fitter = self._fitter(X, y, sample_weight, group)
+                if self.warm_start and isinstance(getattr(self, "_result", None), Result):
+                    fitter.start_from(self._result)
+                result = fitter.fit(self.tolerance, self.gamma, callback)
+            self._publish(result)
         return self
 
-    def _fit_path(
-        self, X: Any, y: Any, sample_weight: Any, points: Iterable[tuple[Any, float]]
-    ) -> Iterator[Self | InfeasibleToleranceError]:
-        """Yield a fitted copy for each (tolerance, gamma), each started from the one before."""
-        training, start = Training(self, X, y, sample_weight, Group()), None
-        for tolerance, gamma in points:
-            check_bound(tolerance, gamma)
-            try:
-                fitted, start = self._fit_point(training, tolerance, gamma, start)
-            except InfeasibleToleranceError as error:
-                yield error
-            else:
-                yield fitted
+    def _fitter(self, X: Table, y: Table, sample_weight: Table, group: Group) -> Fitter:
+        spec = make_spec(vars(self), self._defaults(), self._targets())
+        return Fitter(spec, X, required_targets(y, self), sample_weight, group)
 
-    def _fit_point(
-        self,
-        training: Training,
-        tolerance: Any,
-        gamma: float,
-        start: Solution | None,
-        notify: Notify | None = None,
-    ) -> tuple[Self, Solution]:
-        rule = training.rule(tolerance, gamma, start)
-        bounds = training.tolerances(rule)
-        problem = training.problem(bounds, float(gamma))
-        fitted = training.estimator._shallow_copy()
-        fitted.tolerance, fitted.gamma = tolerance, gamma
+    def _publish(self, result: Result) -> Self:
+        """Make a result this estimator's fitted state."""
+        for name in published(self._result) if hasattr(self, "_result") else ():
+            self.__dict__.pop(name, None)
+        self.__dict__.update(published(result))
+        return self
 
-        def predictor(function: Callable[[], Function]) -> dict[str, Any]:
-            """Return the attributes that predictions need."""
-            learned = {k: v for k, v in vars(training.estimator).items() if k.endswith("_in_")}
-            return learned | {
-                "model_": function(),
-                "_encoder": training.encoder,
-                "_task": training.task,
-                "_requirements": Requirements(training.bounded_loss, rule, training.constraints),
-            }
-
-        # One rank's callback stops all ranks.
-        watched = any(training.group.gather(notify is not None))
-
-        def observer(function: Callable[[], Function] | None) -> bool:
-            stop = notify is not None and notify(function and partial(predictor, function))
-            return bool(training.group.largest(stop)) if watched else False
-
-        solution, history = training.solve(
-            problem,
-            start or training.ordinary,
-            observer=observer,
-            tolerance=bounds,
-            auto=is_auto(tolerance),
-        )
-        fitted.__dict__.update(
-            predictor(lambda: solution.function),
-            **fitted_attributes(training, problem, solution, bounds),
-            history_=history,
-            device_=str(training.configure(problem)[1].device),
-            _resume=(training.fingerprint(), solution.multipliers) if self.warm_start else None,
-        )
-        return fitted, solution
-
-    def _earlier_solution(self, training: Training) -> Solution | None:
-        if not (self.warm_start and hasattr(self, "model_")):
-            return None
-        if self._task.labels != training.task.labels:
-            return None
-        # Folds often have equal lengths, so the rows themselves are compared.
-        digest, multipliers = self._resume or ("", {})
-        same_rows = all(training.group.gather(digest == training.fingerprint()))
-        lengths = {key: len(term) for key, term in training.problem(1.0, 1.0).terms.items()}
-        usable = {k: v for k, v in multipliers.items() if same_rows and len(v) == lengths.get(k)}
-        return Solution(self.model_, usable)
-
-    def _shallow_copy(self) -> Self:
-        """Return a copy that shares every attribute, and the callbacks of a running fit."""
-        twin = type(self).__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        return twin
-
-    def _check_rows(self, X: Any, model: Model, preprocessor: Any, *, reset: bool) -> Any:
-        X = raw_rows(X, model, preprocessor is not None)
-        if reset:
-            self.__dict__.pop("n_features_in_", None)
-            self.__dict__.pop("feature_names_in_", None)
-        if model._is_tabular and reset and is_numeric_array(X, 2):
-            self.n_features_in_ = X.shape[1]  # An array has no names to look for.
-        elif model._is_tabular:
-            validate_data(self, X, reset=reset, skip_check_array=True)
-        return X
-
-    def _raw(self, X: Any) -> Any:
+    def _fitted(self, X: Table = None) -> Result:
+        """Return the result, after checking that any rows have the training rows' columns."""
         check_is_fitted(self)
-        return self._check_rows(X, self._encoder.model, self._encoder.preprocessor, reset=False)
-
-    def _outputs(self, X: Any) -> np.ndarray:
-        X = self._raw(X)
-        return self.model_.outputs(self._encoder(X))
-
-    def _measure(self, X: Any, y: Any = None, constraint: str | None = None) -> Measures:
-        X = self._raw(X)
-        rows, encode, group = self._encoder(X), self._encoder.like(X).alike, Group()
-        if y is not None:
-            y = self._task.check(unwrap_tensor(y))
-            check_lengths(len(rows), y)
-        weight, total = normalized_weights(None, len(rows), group)
-        sample = Sample(X, y, rows, weight, total, self._task, encode, group)
-        outputs, parts = output_cache(self.model_), []
-        for term in self._requirements.terms(sample, constraint):
-            z = term.combine(outputs)
-            error, loss = term.loss.error(z, term.target), term.loss.value(z, term.target)
-            tolerance = np.inf if term.tolerance is None else term.tolerance.numpy()
-            parts.append(
-                np.broadcast_arrays(
-                    error.numpy(), tolerance, loss.numpy(), violations(term, outputs)
-                )
-            )
-        if len(parts) == 1:
-            return Measures(*map(np.array, parts[0]))
-        table = np.array(parts)
-        with np.errstate(invalid="ignore"):  # An infinite error on a free row.
-            worst = (table[:, 0] - table[:, 1]).argmax(axis=0)
-        return Measures(*table[worst, :, np.arange(len(rows))].T.copy())
+        encoder = self._result.encoder
+        if X is not None and encoder.model._is_tabular:
+            validate_data(self, encoder.raw(X), reset=False, skip_check_array=True)
+        return self._result
 
     def violation(self, X: Any, y: Any = None, constraint: str | None = None) -> np.ndarray:
         """Return max(0, error − tolerance) for each row, in the tolerance's units.
@@ -251,22 +116,21 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         ndarray of shape (n_samples,)
             Zero where the row complies. With several transforms, the largest violation.
         """
-        return self._measure(X, y, constraint).violation
+        return self._fitted(X).measure(X, y, constraint).violation
 
     def _linear_function(self) -> LinearFunction:
-        check_is_fitted(self)
-        if isinstance(self.model_, LinearFunction) and self.model_.features == Identity():
-            return self.model_
+        function = self._fitted().function
+        if isinstance(function, LinearFunction) and function.features == Identity():
+            return function
         raise AttributeError("coef_ and intercept_ exist only for model='linear'.")
 
     @property
     def preprocessor_(self) -> Any:
         """The fitted preprocessor, or None."""
-        check_is_fitted(self)
-        return self._encoder.preprocessor
+        return self._fitted().encoder.preprocessor
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
+        return hasattr(self, "_result")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -280,3 +144,17 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return storage.new_estimator, (type(self), storage.FORMAT_VERSION), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if (result := state.get("_result")) is not None:
+            derived = published(result)
+            state = {k: v for k, v in state.items() if k not in derived or v is not derived[k]}
+            state["_result"] = storage.to_plain(result)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(storage.migrated(state))
+        if "_result" in state:
+            state = published(storage.from_plain(state.pop("_result"))) | state
+        super().__setstate__(state)

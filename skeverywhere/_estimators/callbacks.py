@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from skeverywhere._estimators.attributes import published
+from skeverywhere._fitting.fitter import Callback
+from skeverywhere._fitting.result import Predictor
+
 try:
     from sklearn.callback import CallbackSupportMixin, with_callbacks
 except ImportError:
@@ -15,14 +19,11 @@ except ImportError:
         return method
 
 
-__all__ = ["CallbackSupportMixin", "Notify", "callback_task", "with_callbacks"]
-
-Attributes = Callable[[], dict[str, Any]]
-Notify = Callable[[Attributes | None], bool]
+__all__ = ["CallbackSupportMixin", "callback_task", "with_callbacks"]
 
 
 @contextmanager
-def callback_task(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[Notify | None]:
+def callback_task(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterator[Callback | None]:
     """Open a fit's task. Yields a function to call after each iteration, which may ask to stop."""
     if not getattr(estimator, "_skl_callbacks", None):
         yield None
@@ -32,7 +33,8 @@ def callback_task(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Iterato
     root = estimator._init_callback_context(max_subtasks=None)
     root.call_on_fit_task_begin(**arguments)
 
-    def notify(attributes: Attributes | None) -> bool:
+    def notify(predictor: Callable[[], Predictor] | None) -> bool:
+        attributes = None if predictor is None else lambda: published(predictor())
         step = root.subcontext(task_name="iteration")
         step.call_on_fit_task_begin(**arguments)
         return step.call_on_fit_task_end(**arguments, reconstruction_attributes=attributes)

@@ -6,21 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
 
-from skeverywhere._core.checks import is_function, is_missing
-from skeverywhere._core.group import Group
-from skeverywhere._core.losses.base import CallableLoss, RowLoss
-from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss, log_probabilities
-from skeverywhere._core.rows import check_finite, class_labels
-from skeverywhere._core.tasks import Classification, Task
+from skeverywhere._core.checks import is_function
+from skeverywhere._core.losses.base import CallableLoss
+from skeverywhere._core.losses.logits import log_probabilities
+from skeverywhere._core.tasks import Classification
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
-from skeverywhere._estimators.validation import required_targets
+from skeverywhere._fitting.targets import ClassTargets
 from skeverywhere.constraints import Constraint
-
-MOST_LOGITS = 2**27  # Rows times classes: 1 GiB, of which a solver holds about ten.
 
 
 @with_shared_docs
@@ -66,8 +60,6 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
     >>> model.certificate_.status
     'optimal'
     """
-
-    _task: Classification
 
     def __init__(
         self,
@@ -123,7 +115,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         ndarray of shape (n_samples,) or (n_samples, n_classes)
             With two classes, the log odds of `classes_[1]`.
         """
-        logits = self._outputs(X)
+        logits = self._fitted(X).outputs(X)
         return logits[:, 0] if logits.shape[1] == 1 else logits
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -139,7 +131,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         ndarray of shape (n_samples, n_classes)
             Columns follow `classes_`.
         """
-        return log_probabilities(torch.tensor(self._outputs(X))).numpy()
+        return log_probabilities(torch.tensor(self._fitted(X).outputs(X))).numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probability of each class.
@@ -175,8 +167,9 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
     @property
     def classes_(self) -> np.ndarray:
         """The class labels, sorted."""
-        check_is_fitted(self)
-        return self._task.classes
+        task = self._fitted().task
+        assert isinstance(task, Classification)
+        return task.classes
 
     @property
     def coef_(self) -> np.ndarray:
@@ -188,60 +181,12 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         """The intercept of a linear model, shaped as in `LogisticRegression`."""
         return self._linear_function().intercept
 
-    def _check_targets(self, y: Any) -> np.ndarray:
-        y = class_labels(required_targets(y, self), warn=True)
-        labels = set(y) if y.dtype == object else ()
-        if any(map(is_missing, labels)):
-            raise ValueError("y has missing labels, such as None or NaN. Drop those rows.")
-        if len({isinstance(label, str) for label in labels}) > 1:
-            raise ValueError("y mixes strings and numbers. Convert the labels to one type.")
-        check_finite(y, "y")
-        # A few small integers are certainly classes, and the check would sort them twice.
-        if not (y.dtype.kind in "biu" and len(y) and int(y.max()) - int(y.min()) < 10):
-            check_classification_targets(y)
-        return y
-
-    def _fit_task(self, y: np.ndarray, weight: torch.Tensor, group: Group) -> Task:
-        classes = np.unique(np.concatenate(group.gather(np.unique(y))))
-        if self.objective is not None:
-            # The few new rows of a fine-tuning may lack some of the reference's classes.
-            known = getattr(getattr(self.objective, "reference", None), "classes_", classes)
-            classes = known if np.isin(classes, known).all() else classes
-        shares = np.bincount(np.searchsorted(classes, y), weight.numpy(), len(classes))
-        shares = group.sum(torch.from_numpy(shares)).numpy()
-        if len(classes) < 2:
-            raise ValueError(
-                f"A classifier needs two classes; y has one class, {classes.tolist()}."
-            )
-        _check_class_count(len(classes), int(group.total(len(y))), group.largest(len(y)))
-        if self.objective is None and not shares.all():
-            raise ValueError(
-                f"The classes {classes[shares == 0].tolist()} have no row of positive weight, so "
-                "their probability has no best value. Drop their rows, or give them weight."
-            )
-        logits = np.log(shares) if shares.all() else np.zeros(len(classes))
-        baseline = np.diff(logits) if len(classes) == 2 else logits - logits.mean()
-        return Classification(self._row_loss(len(classes)), baseline, 1.0, classes)
-
-    def _row_loss(self, n_classes: int) -> RowLoss:
+    def _targets(self) -> ClassTargets:
         if is_function(self.loss):
-            return CallableLoss(self.loss)
+            return ClassTargets(CallableLoss(self.loss), self.objective)
         if isinstance(self.loss, str) and self.loss == "log_loss":
-            return BinaryLogLoss() if n_classes == 2 else MultinomialLogLoss()
+            return ClassTargets(None, self.objective)
         raise ValueError(
             "loss must be 'log_loss' or a function (output, y) -> one loss per row; "
             f"got {self.loss!r}."
-        )
-
-
-def _check_class_count(n_classes: int, n_rows: int, largest_shard: float) -> None:
-    if n_classes > max(n_rows / 2, 1000):
-        raise ValueError(
-            f"y has {n_classes:,} classes in {n_rows:,} rows, so it looks like an id or a "
-            "measurement. Pass the column of labels, merge rare classes, or use the regressor."
-        )
-    if n_classes > 2 and n_classes * largest_shard > MOST_LOGITS:
-        raise ValueError(
-            f"{n_classes:,} classes on {largest_shard:,.0f} rows need too much memory: rows times "
-            f"classes may be {MOST_LOGITS:,} at most. Merge rare classes, or use fewer rows."
         )

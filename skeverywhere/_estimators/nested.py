@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 
+from skeverywhere._core.parameters import Configurable
+
 _CLASS_BEHIND = {
     "mlp": "MLP()",
     "kernel": "Kernel()",
@@ -14,7 +16,7 @@ _CLASS_BEHIND = {
 }
 
 
-class NestedParameters(BaseEstimator):
+class NestedParameters(Configurable):
     """Makes `constraints__name` and `constraints__name__gamma` parameters, as a search needs."""
 
     constraints: Any

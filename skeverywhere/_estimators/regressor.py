@@ -1,6 +1,5 @@
 """The regressor."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +9,15 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from skeverywhere._core.checks import check_choice, check_number, is_function
-from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.residual import SIGNS, AbsoluteError, HuberError, SquaredError
-from skeverywhere._core.rows import DenseRows, numeric_targets
-from skeverywhere._core.tasks import Regression, Task
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
-from skeverywhere._estimators.validation import required_targets
+from skeverywhere._fitting.targets import RealTargets
 from skeverywhere.constraints import Constraint
 from skeverywhere.losses import Huber
-from skeverywhere.models.moments import column_moments
 
 LOSSES: dict[str, RowLoss] = {"squared_error": SquaredError(), "absolute_error": AbsoluteError()}
-LARGEST_TARGET = 1e50
 
 
 @with_shared_docs
@@ -130,7 +124,7 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             The predictions.
         """
-        outputs = self._outputs(X)
+        outputs = self._fitted(X).outputs(X)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     @property
@@ -145,29 +139,9 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         intercept = self._linear_function().intercept
         return intercept[0] if len(intercept) == 1 else intercept
 
-    def _check_targets(self, y: Any) -> np.ndarray:
-        return numeric_targets(required_targets(y, self))
-
-    def _fit_task(self, y: np.ndarray, weight: torch.Tensor, group: Group) -> Task:
-        loss = self._row_loss()
-        size = group.largest(float(max(y.max(), -y.min())))
-        if size and not 1 / LARGEST_TARGET <= size <= LARGEST_TARGET:
-            raise ValueError(
-                f"y is of size {size:.1e}, and its errors cannot be squared safely in float64. "
-                "Change its units."
-            )
-        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
-        if len(mean) > 1 and not (self._takes_several_targets() and self.side == "both"):
-            raise ValueError(
-                f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
-                "callable, and side='both'. Otherwise use MultiOutputRegressor."
-            )
-        return Regression(
-            loss, mean, math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
-        )
-
-    def _takes_several_targets(self) -> bool:
-        return self.loss == "squared_error" if isinstance(self.loss, str) else callable(self.loss)
+    def _targets(self) -> RealTargets:
+        check_choice("side", self.side, SIGNS)
+        return RealTargets(self._row_loss(), self.side)
 
     def _row_loss(self) -> RowLoss:
         if isinstance(self.loss, Huber):
@@ -181,11 +155,7 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
             f"(output, y) -> one loss per row; got {self.loss!r}."
         )
 
-    def _bounded_loss(self, task: Task) -> RowLoss:
-        check_choice("side", self.side, SIGNS)
-        return task.loss if self.side == "both" else task.loss.on_side(self.side)
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = self._takes_several_targets()
+        tags.target_tags.multi_output = callable(self.loss) or str(self.loss) == "squared_error"
         return tags

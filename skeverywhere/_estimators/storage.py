@@ -1,12 +1,51 @@
-"""The format of pickled estimators."""
+"""The formats of pickled estimators. This is the only code that knows about old ones.
 
-from typing import TypeVar
+Format 2 holds the parameters, and the result as plain dicts, each tagged with its kind. Classes may
+move or change their names. To change their fields, raise the version and add a migration.
+"""
+
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+
+from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._core.losses import base, logits, residual
+from skeverywhere._core.tasks import Classification, Regression
+from skeverywhere._estimators.attributes import FIELDS
+from skeverywhere._fitting.encoder import Encoder
+from skeverywhere._fitting.result import Predictor, Result
+from skeverywhere.models import estimator, kernel, linear, mlp, module
 
 T = TypeVar("T")
+State = dict[str, Any]
 
-# Raise this when fitted state, or a class inside it, changes. `__setstate__` must then migrate
-# every earlier format, and tests/fixtures must gain models of the new one.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+KIND = "__kind__"
+KINDS: dict[str, type] = {
+    "result": Result,
+    "predictor": Predictor,
+    "encoder": Encoder,
+    "domain": Domain,
+    "axis": Axis,
+    "regression": Regression,
+    "classification": Classification,
+    "squared error": residual.SquaredError,
+    "absolute error": residual.AbsoluteError,
+    "huber error": residual.HuberError,
+    "binary log loss": logits.BinaryLogLoss,
+    "multinomial log loss": logits.MultinomialLogLoss,
+    "callable loss": base.CallableLoss,
+    "linear model": linear.Linear,
+    "estimator model": estimator.EstimatorModel,
+    "linear function": linear.LinearFunction,
+    "identity": linear.Identity,
+    "kernel features": kernel.KernelFeatures,
+    "similarity": kernel.Similarity,
+    "average": estimator.AverageFunction,
+    "mlp": mlp.MLPFunction,
+    "module": module.ModuleFunction,
+}
+TAGS = {kind: tag for tag, kind in KINDS.items()}
 
 
 def new_estimator(cls: type[T], format_version: int) -> T:
@@ -17,3 +56,52 @@ def new_estimator(cls: type[T], format_version: int) -> T:
             f"skeverywhere reads formats up to {FORMAT_VERSION}. Upgrade skeverywhere to open it."
         )
     return cls.__new__(cls)
+
+
+def to_plain(value: Any) -> Any:
+    """Replace our private objects by dicts."""
+    if type(value) in TAGS:
+        fields = value._asdict() if hasattr(value, "_asdict") else value.__getstate__() or {}
+        return {KIND: TAGS[type(value)]} | {k: to_plain(v) for k, v in fields.items()}
+    return tuple(map(to_plain, value)) if type(value) is tuple else value
+
+
+def from_plain(value: Any) -> Any:
+    if type(value) is not dict or KIND not in value:
+        return tuple(map(from_plain, value)) if type(value) is tuple else value
+    kind, fields = KINDS[value[KIND]], {k: from_plain(v) for k, v in value.items() if k != KIND}
+    if issubclass(kind, tuple):
+        return kind(**fields)
+    made: Any = object.__new__(kind)
+    getattr(made, "__setstate__", vars(made).update)(fields)
+    return made
+
+
+def migrated(state: State) -> State:
+    """Return an estimator's state in the present format."""
+    if "_task" not in state:
+        return state
+    state = dict(state)
+    encoder, asked = state.pop("_encoder"), state.pop("_requirements")
+    columns = {name: state.pop(name) for name in list(state) if name.endswith("_in_")}
+    fields = {field: state.pop(name) for name, field in FIELDS.items() if name in state}
+    fields |= {"encoder": Encoder(**vars(encoder), columns=columns), "task": state.pop("_task")}
+    fields |= {
+        "bounded_loss": asked.loss,
+        "rule": asked.tolerance,
+        "constraints": asked.constraints,
+    }
+    if "certificate" not in fields:  # A callback's snapshot.
+        return state | {"_result": Predictor(**fields)}
+    fields |= {"sample_weight": state.pop("_sample_weight"), "resume": state.pop("_resume")}
+    return state | {"_result": Result(**fields, gamma=state.get("gamma_", state.get("gamma", 0)))}
+
+
+# Format 1 names classes by their paths, and unpickling imports them before any migration runs.
+MOVED = {
+    "skeverywhere._estimators.compilation.Requirements": SimpleNamespace,
+    "skeverywhere._estimators.encoder.Encoder": SimpleNamespace,
+}
+for path, stand_in in MOVED.items():
+    home, _, name = path.rpartition(".")
+    setattr(sys.modules.setdefault(home, ModuleType(home)), name, stand_in)

@@ -1,18 +1,18 @@
-"""Checks of an estimator's parameters and of its input."""
+"""Checks of an estimator's parameters."""
 
-import inspect
+import copy
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
-from sklearn.utils import check_array
+from sklearn.base import clone
+from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_choice, check_count, check_number, is_function
-from skeverywhere._core.rows import is_numeric_array, unwrap_tensor
-from skeverywhere._core.sklearn_private import check_sample_weight
+from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._fitting.spec import Spec, Targets
 from skeverywhere.constraints import Constraint
 from skeverywhere.models.base import Model
 from skeverywhere.models.estimator import EstimatorModel
@@ -21,6 +21,7 @@ from skeverywhere.models.linear import Linear
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.module import Module
 from skeverywhere.objectives import Objective
+from skeverywhere.solvers.selection import candidate_solvers
 
 MODELS: dict[str, type[Model]] = {"linear": Linear, "kernel": Kernel, "mlp": MLP}
 
@@ -47,7 +48,7 @@ def check_bound(tolerance: Any, gamma: Any) -> None:
     if isinstance(tolerance, Real):
         check_number("tolerance", tolerance, infinite=True)
     elif not (
-        is_auto(tolerance)
+        (isinstance(tolerance, str) and tolerance == "auto")
         or tolerance is None
         or is_function(tolerance)
         or isinstance(tolerance, Mapping)
@@ -58,26 +59,20 @@ def check_bound(tolerance: Any, gamma: Any) -> None:
         )
 
 
-def is_auto(tolerance: Any) -> bool:
-    return isinstance(tolerance, str) and tolerance == "auto"
-
-
-def check_parameters(estimator: Any, model: Model) -> None:
-    """Raise a ValueError for the first parameter that no data could make right."""
-    check_bound(estimator.tolerance, estimator.gamma)
-    check_number("alpha", estimator.alpha)
-    check_number("tol", estimator.tol)
-    if check_number("tolerance_quantile", estimator.tolerance_quantile) > 1:
-        raise ValueError(
-            f"tolerance_quantile must be at most 1; got {estimator.tolerance_quantile}."
-        )
-    if estimator.max_iter is not None:
-        check_count("max_iter", estimator.max_iter)
-    for flag in ("fit_intercept", "warm_start"):
-        check_choice(flag, getattr(estimator, flag), [False, True])
-    if not isinstance(estimator.verbose, bool):
-        check_count("verbose", estimator.verbose, minimum=0)
-    preprocessor, objective = estimator.preprocessor, estimator.objective
+def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Targets) -> Spec:
+    """Freeze parameters, or raise a ValueError for the first that no data could make right."""
+    model, preprocessor, objective = (
+        resolve_model(given["model"]),
+        given["preprocessor"],
+        given["objective"],
+    )
+    alpha, quantile = (check_number(name, given[name]) for name in ("alpha", "tolerance_quantile"))
+    if quantile > 1:
+        raise ValueError(f"tolerance_quantile must be at most 1; got {quantile}.")
+    for flag in ("fit_intercept", "warm_start", "distributed"):
+        check_choice(flag, given.get(flag, False), [False, True])
+    if not isinstance(given["verbose"], bool):
+        check_count("verbose", given["verbose"], minimum=0)
     is_transformer = hasattr(preprocessor, "transform") and not isinstance(preprocessor, type)
     if preprocessor is not None and not is_transformer:
         raise ValueError(f"preprocessor must be a transformer or None; got {preprocessor!r}.")
@@ -86,20 +81,35 @@ def check_parameters(estimator: Any, model: Model) -> None:
             "objective must be None, StayClose(...), TotalVariation() or a function "
             f"(output, y) -> one loss per row; got {objective!r}."
         )
-    _check_constraints(estimator.constraints)
     model._validate()
     for name in model._ignores:
-        default = inspect.signature(type(estimator)).parameters[name].default
-        if getattr(estimator, name) != default:
+        if given[name] != defaults[name]:
             raise ValueError(
-                f"{name}={getattr(estimator, name)!r} would be ignored by this kind of model. "
-                f"Leave it at {default!r}, and set it on the model itself."
+                f"{name}={given[name]!r} would be ignored by this kind of model. "
+                f"Leave it at {defaults[name]!r}, and set it on the model itself."
             )
+    return Spec(
+        targets=targets,
+        model=model,
+        solvers=candidate_solvers(given["solver"], model),
+        preprocessor=preprocessor,
+        objective=objective,
+        constraints=_cloned_constraints(
+            {} if given["constraints"] is None else given["constraints"]
+        ),
+        alpha=alpha if model._alpha is None else model._alpha,
+        intercept=bool(given["fit_intercept"]),
+        tolerance_quantile=quantile,
+        tol=check_number("tol", given["tol"]),
+        max_iter=None if given["max_iter"] is None else check_count("max_iter", given["max_iter"]),
+        resumable=bool(given.get("warm_start")),
+        device=given["device"],
+        seed=_draw_seed(given["random_state"]),
+        verbose=bool(given["verbose"]),
+    )
 
 
-def _check_constraints(constraints: Any) -> None:
-    if constraints is None:
-        return
+def _cloned_constraints(constraints: Any) -> dict[str, Constraint]:
     if not isinstance(constraints, Mapping):
         raise ValueError("constraints must be a dict, such as {'name': Monotonic(...)}, or None.")
     for name, constraint in constraints.items():
@@ -107,30 +117,17 @@ def _check_constraints(constraints: Any) -> None:
             raise ValueError(f"A constraint's name must be a string without '__'; got {name!r}.")
         if not isinstance(constraint, Constraint):
             raise ValueError(
-                f"constraints[{name!r}] must be an Invariance, Monotonic, RequiredCases or "
-                f"CustomConstraint; got {constraint!r}."
+                f"constraints[{name!r}] must be an Invariance, Monotonic, RequiredCases, "
+                f"LinearConstraint or CustomConstraint; got {constraint!r}."
             )
+    return {name: clone(constraint) for name, constraint in constraints.items()}
 
 
-def raw_rows(X: Any, model: Model, preprocessed: bool) -> Any:
-    """Return `X` in a form that can be indexed. Frames, strings and NaN stay as they are."""
-    X = unwrap_tensor(X)
-    if sparse.issparse(X):
-        return X.tocsr()
-    if not model._is_tabular or is_numeric_array(X, 2):
-        return X
-    if hasattr(X, "columns") or hasattr(X, "iloc"):
-        return X
-    if preprocessed and isinstance(X, list | tuple):
-        return X  # It may hold texts or dicts.
-    return check_array(
-        X,
-        dtype=None,
-        ensure_all_finite=False,
-        ensure_2d=not preprocessed,
-        allow_nd=True,
-        input_name="X",
-    )
+def _draw_seed(random_state: Any) -> int:
+    """Return a seed, leaving NumPy's global generator and the user's own as they are."""
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    return int(check_random_state(copy.deepcopy(random_state)).randint(2**31 - 1))
 
 
 def required_targets(y: Any, estimator: Any) -> Any:
@@ -138,17 +135,3 @@ def required_targets(y: Any, estimator: Any) -> Any:
         name = type(estimator).__name__
         raise ValueError(f"{name} requires y to be passed, but the target y is None.")
     return unwrap_tensor(y)
-
-
-def check_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
-    """Return row weights as float64, or None if there are none."""
-    if sample_weight is None:
-        return None
-    weights = check_sample_weight(
-        unwrap_tensor(sample_weight), y, dtype=np.float64, ensure_non_negative=True
-    )
-    if not weights.any():
-        raise ValueError("sample_weight is zero on every row; at least one must be non-zero.")
-    if weights.max() > np.finfo(np.float64).max / len(weights):
-        raise ValueError("sample_weight is too large to add up. Divide it by its largest value.")
-    return weights

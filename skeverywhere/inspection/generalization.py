@@ -9,11 +9,11 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length
 from sklearn.utils.extmath import row_norms
-from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_number
 from skeverywhere._core.tasks import Task
-from skeverywhere._core.unwrap import unwrap
+from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere._fitting.result import Result
 from skeverywhere.inspection.guarantees import check_probability
 
 __all__ = ["GeneralizationBound", "generalization_bound"]
@@ -111,13 +111,13 @@ def generalization_bound(
     0.23
     """
     delta = (1 - check_probability("confidence", confidence)) / 4
-    estimator, X = unwrap(estimator, X)
-    _check_supported(estimator)
-    task, rows = estimator._task, estimator._encoder(estimator._raw(X)).data
+    estimator, result, X = unwrap(estimator, X)
+    _check_supported(estimator, result)
+    task, rows = result.task, result.rows(X).data
     y = task.check(y)
     check_consistent_length(rows, y)
-    if len(y) != len(estimator.dual_coef_):
-        raise ValueError(f"Pass the {len(estimator.dual_coef_)} training rows; got {len(y)} rows.")
+    if len(y) != len(result.dual_coef):
+        raise ValueError(f"Pass the {len(result.dual_coef)} training rows; got {len(y)} rows.")
 
     parameters = np.append(estimator.coef_, estimator.intercept_)
     model_norm = _check_limit("model_norm", model_norm, math.hypot(*parameters))
@@ -140,17 +140,16 @@ def generalization_bound(
     # A threshold that is read off the rows is one more parameter, between 0 and the largest loss.
     learned = isinstance(estimator.tolerance, str)
     zeta_constraint = zeta + learned * largest_loss / math.sqrt(len(y))
-    upper_bound = 2 * zeta + float(estimator.gamma) * zeta_constraint
+    upper_bound = 2 * zeta + result.gamma * zeta_constraint
     return GeneralizationBound(upper_bound, zeta, zeta_constraint, float(confidence))
 
 
-def _check_supported(estimator: Any) -> None:
-    check_is_fitted(estimator)
+def _check_supported(estimator: Any, result: Result) -> None:
     needs = {
         "model='linear'": hasattr(estimator, "coef_"),
-        "a built-in loss": estimator._task.loss.convex,
-        "a finite gamma": math.isfinite(estimator.gamma),
-        "no other objective or constraint": not (estimator.objective or estimator.constraints),
+        "a built-in loss": result.task.loss.convex,
+        "a finite gamma": math.isfinite(result.gamma),
+        "no other objective or constraint": not (estimator.objective or result.constraints),
     }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
         raise ValueError(

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import check_is_fitted
 
-from skeverywhere._core.unwrap import unwrap
+from skeverywhere._estimators.unwrap import unwrap
 
 
 def sensitivity(
@@ -45,18 +44,16 @@ def sensitivity(
     >>> round(sensitivity(model, 0.01), 3), sensitivity(model, 0.01, rows=[0, 1, 2])
     (-0.01, 0.0)
     """
-    inner, _ = unwrap(estimator)
-    check_is_fitted(inner)
-    dual = inner.dual_coef_
-    weight = inner._sample_weight
+    result = unwrap(estimator).result
+    dual, weight = result.dual_coef, result.sample_weight
     mass = dual / len(dual) if weight is None else dual * weight / weight.sum()
 
-    tolerance = np.broadcast_to(inner.tolerance_, dual.shape)
+    tolerance = np.broadcast_to(result.tolerance, dual.shape)
     loosened = tolerance + _change(by, rows, len(dual))
     if (loosened < 0).any():
         raise ValueError(f"by would take a tolerance below zero, to {loosened.min():.4g}.")
     held = mass > 0  # The others add nothing, and their tolerance may be infinite.
-    threshold = inner._requirements.loss.threshold
+    threshold = result.bounded_loss.threshold
     before, after = (threshold(torch.tensor(t[held])).numpy() for t in (tolerance, loosened))
     return float(mass[held] @ (before - after))
 

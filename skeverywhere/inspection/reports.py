@@ -1,16 +1,14 @@
 """Which training rows, and which groups of them, bear the cost of a requirement."""
 
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import _safe_indexing, indexable
 
-from skeverywhere._core.unwrap import unwrap
-from skeverywhere._estimators.base import Measures
-from skeverywhere.constraints import RequiredCases
+from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere._fitting.result import Measures
 from skeverywhere.inspection._extras import require
+from skeverywhere.metrics._rows import per_row
 
 if TYPE_CHECKING:
     import pandas
@@ -56,15 +54,16 @@ def row_report(
     3    2.5        2.5        0.0         0.8  active
     """
     pd = require("pandas", "row_report")
-    inner, rows = unwrap(estimator, X)
-    measures = inner._measure(rows, y, constraint)
-    _check_training_rows(inner, measures, constraint)
-    fitted, gamma = inner, inner.gamma
+    _, result, rows = unwrap(estimator, X)
+    measures = result.measure(rows, y, constraint)
+    dual_coef, violation, gamma = result.dual_coef, result.violation, result.gamma
     if constraint is not None:
-        fitted = inner.constraints_[constraint]
-        gamma = inner._requirements.constraints[constraint].gamma
+        fitted, gamma = result.by_constraint[constraint], result.constraints[constraint].gamma
+        dual_coef, violation = fitted.dual_coef_, fitted.violation_
+    is_exact = constraint is None and result.certificate.status == "optimal"
+    _check_training_rows(measures, violation, dual_coef if is_exact else None)
 
-    multipliers = fitted.dual_coef_.reshape(len(measures.error), -1)
+    multipliers = dual_coef.reshape(len(measures.error), -1)
     largest = multipliers.max(axis=1)
     # Networks keep their multipliers in float32, whose cap is just below gamma.
     clipped = largest >= gamma * (1 - 1e-6) if gamma else measures.violation > 0
@@ -125,9 +124,9 @@ def group_summary(
     pd = require("pandas", "group_summary")
     report = row_report(estimator, X, y, constraint=constraint).reset_index(drop=True)
     labels = per_row_values(groups, X, len(report), "groups")
-    inner, _ = unwrap(estimator)
-    own_rows = isinstance(inner._requirements.constraints.get(constraint), RequiredCases)
-    weight = inner._sample_weight
+    result = unwrap(estimator).result
+    own_rows = constraint is not None and result.constraints[constraint]._has_own_rows
+    weight = result.sample_weight
     weight = np.ones(len(report)) if weight is None or own_rows else weight
     totals = (
         pd.DataFrame(
@@ -159,37 +158,26 @@ def group_summary(
 
 def per_row_values(source: Any, X: Any, n_rows: int, parameter: str) -> "pandas.Series":
     """Return a column of `X`, a function of `X` or given values, by position and with any name."""
-    pd = require("pandas", parameter)
-    values, name = source, None
-    if callable(source):
-        values = source(X)
-    elif isinstance(source, str | Integral):
-        table = np.asarray(X) if isinstance(X, list) else indexable(X)[0]
-        column = _safe_indexing(table, [source], axis=1)
-        name = next(iter(getattr(column, "columns", [f"column {source}"])))
-        values = np.asarray(column.toarray() if hasattr(column, "toarray") else column).ravel()
-    if np.shape(values) != (n_rows,):
-        raise ValueError(
-            f"{parameter} must give {n_rows} values, one a row; got shape {np.shape(values)}."
-        )
-    return pd.Series(values, name=name).reset_index(drop=True)
+    values, name = per_row(source, X, n_rows, parameter)
+    return require("pandas", parameter).Series(values, name=name).reset_index(drop=True)
 
 
-def _check_training_rows(estimator: Any, measures: Measures, constraint: str | None) -> None:
+def _check_training_rows(
+    measures: Measures, violation: np.ndarray, dual_coef: np.ndarray | None
+) -> None:
     """Refuse rows that the fit's multipliers plainly do not belong to."""
-    fitted = estimator if constraint is None else estimator.constraints_[constraint]
     noise = 1e-6 * np.max(np.abs(measures.error), where=np.isfinite(measures.error), initial=0.0)
-    same = len(measures.violation) == len(fitted.violation_) and np.allclose(
-        measures.violation, fitted.violation_, rtol=1e-4, atol=noise
+    same = len(measures.violation) == len(violation) and np.allclose(
+        measures.violation, violation, rtol=1e-4, atol=noise
     )
-    if same and constraint is None and estimator.certificate_.status == "optimal":
+    if same and dual_coef is not None:
         # A feasible fit has no violations to compare, but its multipliers mark rows without room.
-        held = fitted.dual_coef_ > 0
-        dual, tolerance = fitted.dual_coef_[held], measures.tolerance[held]
+        held = dual_coef > 0
+        dual, tolerance = dual_coef[held], measures.tolerance[held]
         same = dual @ (tolerance - measures.error[held]).clip(0) <= dual @ (tolerance / 4 + noise)
     if not same:
         raise ValueError(
-            f"Multipliers belong to the {len(fitted.violation_):,} training rows, and these "
+            f"Multipliers belong to the {len(violation):,} training rows, and these "
             f"{len(measures.error):,} rows do not fare as those did. Pass the X and y of the fit, "
             "in the same order; for other rows, use violation(). A pipeline step that treats its "
             "training rows specially, such as TargetEncoder, belongs in preprocessor=."

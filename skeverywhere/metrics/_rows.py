@@ -7,29 +7,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
-from sklearn.utils import _safe_indexing, check_array, column_or_1d
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils import _safe_indexing, column_or_1d, indexable
 
-from skeverywhere._core.checks import check_number
+from skeverywhere._core.checks import check_number, is_missing
+from skeverywhere._core.losses.residual import SquaredError
+from skeverywhere._core.objective import violation
+from skeverywhere._core.rows import as_tensor, numeric_targets
 from skeverywhere._core.sklearn_private import check_sample_weight
-from skeverywhere._core.unwrap import is_constrained, unwrap
+from skeverywhere._estimators.unwrap import is_constrained, unwrap
+from skeverywhere._fitting.result import Measures
+from skeverywhere.tolerances import Tolerance, row_tolerances
 
-Tolerance = float | Mapping[Any, float] | Callable[[Any, Any], ArrayLike]
 Grouping = str | int | Callable[[Any], ArrayLike]
 
 
 def row_errors(estimator: Any, X: Any, y: Any) -> np.ndarray:
-    """Return each row's absolute error or log loss, under any estimator."""
+    """Return each row's absolute error or log loss, from any estimator's predictions."""
     if y is None:
         raise ValueError("Errors compare predictions with targets: pass y.")
     if is_classifier(estimator):
         return _log_losses(estimator, X, y)
-    y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-    predictions = np.asarray(estimator.predict(X), dtype=np.float64)
-    if len(y) != len(predictions) or y.size != predictions.size:
-        raise ValueError(f"y has shape {y.shape}, but the predictions {predictions.shape}.")
-    errors = np.linalg.norm((predictions.reshape(y.shape) - y).reshape(len(y), -1), axis=1)
-    return np.where(np.isnan(errors), np.inf, errors)
+    y, z = numeric_targets(y), np.asarray(estimator.predict(X), dtype=np.float64)
+    if len(y) != len(z) or y.size != z.size:
+        raise ValueError(f"y has shape {y.shape}, but the predictions {z.shape}.")
+    errors = SquaredError().error(*(as_tensor(values.reshape(len(y), -1)) for values in (z, y)))
+    return errors.nan_to_num_(np.inf, np.inf).numpy()
+
+
+def measure(estimator: Any, X: Any, y: Any, constraint: str | None) -> Measures:
+    """Measure rows by an estimator's own requirement. Other estimators have no tolerance."""
+    if not is_constrained(estimator):
+        errors = row_errors(estimator, X, y)
+        return Measures(errors, np.full(len(errors), np.inf))
+    _, result, X = unwrap(estimator, X)
+    return result.measure(X, y, constraint)
 
 
 def row_violations(
@@ -37,28 +48,26 @@ def row_violations(
 ) -> np.ndarray:
     """Return max(0, error − tolerance) for each row. None stands for the estimator's tolerance."""
     check_tolerance(tolerance)
-    if is_constrained(estimator):
-        inner, rows = unwrap(estimator, X)
-        if tolerance is None:
-            check_is_fitted(inner)
-            if constraint is None and np.ndim(inner.tolerance_) == 0 and np.isinf(inner.tolerance_):
-                raise ValueError(
-                    "The estimator has no error bound, so no row could violate it. Pass "
-                    f"tolerance=, or constraint= with one of {list(inner.constraints_)}."
-                )
-            return inner.violation(rows, y, constraint=constraint)
-        errors = inner._measure(rows, y, constraint=constraint).error
-    elif tolerance is not None and constraint is None:
-        errors = row_errors(estimator, X, y)
-    else:
+    if not is_constrained(estimator) and (tolerance is None or constraint is not None):
         raise TypeError(
             f"{type(estimator).__name__} has no tolerance or constraints of its own: it is not a "
             "constrained estimator, nor a Pipeline or fitted search that ends in one. Pass "
             "tolerance=, and no constraint, to measure its errors."
         )
-    bounds = _row_tolerances(tolerance, X, y, len(errors))
-    violated = ~(errors <= bounds) & np.isfinite(bounds)
-    return np.subtract(errors, bounds, out=np.zeros(len(errors)), where=violated)
+    if (
+        tolerance is None
+        and constraint is None
+        and (fit := unwrap(estimator).result).rule == np.inf
+    ):
+        raise ValueError(
+            "The estimator has no error bound, so no row could violate it. Pass "
+            f"tolerance=, or constraint= with one of {list(fit.constraints)}."
+        )
+    measures = measure(estimator, X, y, constraint)
+    if tolerance is None:
+        return measures.violation
+    bounds = row_tolerances(tolerance, X, None if y is None else np.asarray(y), len(measures.error))
+    return violation(measures.error, np.asarray(bounds))
 
 
 def tail_mean(values: np.ndarray, fraction: float, sample_weight: ArrayLike | None = None) -> float:
@@ -105,37 +114,23 @@ def _log_loss(probabilities: np.ndarray, y: np.ndarray, classes: np.ndarray) -> 
     return -np.log(np.fmax(true, np.finfo(np.float64).eps))
 
 
-def _row_tolerances(tolerance: Tolerance, X: Any, y: Any, n_rows: int) -> np.ndarray:
-    values: Any = tolerance
-    if callable(tolerance):
-        values = tolerance(X, None if y is None else np.asarray(y))
-    elif isinstance(tolerance, Mapping):
-        labels = column_or_1d(y).tolist()
-        if missing := [label for label in labels if label not in tolerance]:
-            raise ValueError(f"tolerance has no entry for the class {missing[0]!r}.")
-        values = [tolerance[label] for label in labels]
-    bounds = np.asarray(values, dtype=np.float64)
-    if bounds.shape not in [(), (n_rows,), (n_rows, 1)] or not (bounds >= 0).all():
-        raise ValueError(
-            f"tolerance must give one number >= 0 for each of the {n_rows} rows; got shape "
-            f"{bounds.shape} with the minimum {bounds.min(initial=np.inf)}."
-        )
-    return bounds.reshape(-1)
+def per_row(source: Any, X: Any, n_rows: int, parameter: str) -> tuple[Any, Any]:
+    """Return a column of `X`, a function of `X` or given values, and the column's name."""
+    values, name = source(X) if callable(source) else source, None
+    if isinstance(source, str | Integral):
+        table = np.asarray(X) if isinstance(X, list) else indexable(X)[0]
+        values = _safe_indexing(table, [source], axis=1)
+        name = next(iter(getattr(values, "columns", [f"column {source}"])))
+        values = values.toarray() if hasattr(values, "toarray") else values
+    if (shape := np.shape(values)) not in [(n_rows,), (n_rows, 1)]:
+        raise ValueError(f"{parameter} must give {n_rows} values, one a row; got shape {shape}.")
+    return values if len(shape) == 1 else np.asarray(values).ravel(), name
 
 
 def group_rows(groups: Any, X: Any, n_rows: int) -> list[list[int]]:
-    if callable(groups):
-        groups = groups(X)
-    elif isinstance(groups, str | Integral):
-        column = _safe_indexing(np.asarray(X) if isinstance(X, list) else X, [groups], axis=1)
-        groups = column.toarray() if hasattr(column, "toarray") else column
-    labels = np.asarray(groups, dtype=object)
-    if labels.shape not in [(n_rows,), (n_rows, 1)]:
-        raise ValueError(f"groups must give {n_rows} labels, one a row; got shape {labels.shape}.")
     members: dict[Any, list[int]] = {}
-    for row, label in enumerate(labels.flat):
-        is_nan = isinstance(label, float | np.floating) and np.isnan(label)
-        members.setdefault(None if is_nan else label, []).append(row)
+    for row, label in enumerate(per_row(groups, X, n_rows, "groups")[0]):
+        members.setdefault(None if is_missing(label) else label, []).append(row)
     return list(members.values())
 
 

@@ -1,6 +1,7 @@
 """The measures as scorers, for a search."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -123,6 +124,17 @@ class Scorer:
     ) -> float:
         # Subtracted from zero, since negation would print a perfect score as -0.0.
         return 0.0 - self._function(estimator, X, y, sample_weight=sample_weight, **self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Store the public function that made it, since this class is private."""
+        makers: dict[Any, Callable[..., Scorer]] = {
+            tail_error: tail_scorer,
+            violation_rate: violation_scorer,
+            mean_violation: partial(violation_scorer, measure="size"),
+            worst_group_error: worst_group_scorer,
+        }
+        made = partial(makers[self._function], **self._options)
+        return made, (), {"_weight_request": self._weight_request}
 
     def __repr__(self) -> str:
         options = "".join(f", {k}={v!r}" for k, v in self._options.items() if v is not None)

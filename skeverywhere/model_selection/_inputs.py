@@ -4,14 +4,19 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.model_selection import check_cv
+from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, indexable
 
 from skeverywhere._core.checks import check_number
+from skeverywhere._core.group import Group
 from skeverywhere._core.rows import unwrap_tensor
-from skeverywhere._core.unwrap import unwrap
-from skeverywhere._estimators.validation import check_weights, required_targets
+from skeverywhere._estimators.base import BasePointwiseConstrained
+from skeverywhere._estimators.unwrap import locate
+from skeverywhere._estimators.validation import required_targets
+from skeverywhere._fitting.fitter import Fitter
+from skeverywhere._fitting.inputs import check_weights
 
 DEFAULT_GAMMAS = (0.0, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0)
 
@@ -39,9 +44,25 @@ class Data(NamedTuple):
         raise ValueError("cv gave no splits. If it is a generator, it may be used up.")
 
 
-def check_estimator(estimator: Any) -> Any:
+def make_fitter(
+    estimator: Any, train: Data, test: Data | None = None, **parameters: Any
+) -> tuple[Fitter, Data]:
+    """Fit copies of a pipeline's earlier steps. Return a fitter, and the test rows for it."""
+    transformers, inner = locate(estimator)
+    if transformers:
+        head = Pipeline(
+            [(str(position), clone(step)) for position, step in enumerate(transformers)]
+        )
+        train = train._replace(X=head.fit_transform(train.X, train.y))
+        test = test and test._replace(X=head.transform(test.X))
+    inner = clone(inner)
+    vars(inner).update(parameters)
+    return inner._fitter(*train, Group()), test or train
+
+
+def check_estimator(estimator: Any) -> BasePointwiseConstrained:
     """Return our estimator inside `estimator`, if one process can refit it at any gamma."""
-    inner, _ = unwrap(estimator)
+    _, inner = locate(estimator)
     if not hasattr(inner, "gamma"):
         raise TypeError(
             f"This {type(inner).__name__} has no gamma yet. Fit it first, or pass the estimator "

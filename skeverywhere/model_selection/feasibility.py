@@ -3,19 +3,16 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
-from skeverywhere._core.group import Group
-from skeverywhere._core.objective import holds
-from skeverywhere._core.problem import BOUND, Function, output_cache
-from skeverywhere._core.unwrap import unwrap_for_fit
-from skeverywhere._estimators.training import Training
-from skeverywhere.model_selection._inputs import check_estimator
+from skeverywhere._estimators.validation import check_bound
+from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.model_selection._inputs import Data, check_estimator, make_fitter
+from skeverywhere.tolerances import evaluate_tolerance
 
 # Trial tolerances, relative to the spread of the targets. Any that is infeasible leads to the
 # answer, and the larger ones are easier to solve.
@@ -97,33 +94,34 @@ def smallest_tolerance(
     >>> round(smallest, 6), smallest.rows
     (0.125, array([  0,  50, 100]))
     """
-    check_estimator(estimator)
-    estimator, X = unwrap_for_fit(estimator, X, y)
-    estimator.set_params(solver="auto", max_iter=None, verbose=0)
-    training = Training(estimator, X, y, sample_weight, Group())
-    solver, _ = training.configure(training.problem(1.0, math.inf))
-    if not solver._proves_infeasibility:
+    inner = check_estimator(estimator)
+    check_bound(inner.tolerance, inner.gamma)
+    data = Data.checked(inner, X, y, sample_weight)
+    fitter, _ = make_fitter(estimator, data, solver="auto", max_iter=None, verbose=0)
+    if not fitter.proves_infeasibility():
         raise ValueError(
             "The smallest tolerance can be proved only for model='linear' or 'kernel', with no "
             "callable loss, objective or constraint. Otherwise, use tolerance_path to see which "
             "tolerances training reaches."
         )
 
-    shape = _tolerance_shape(training)
-    one_sided = getattr(estimator, "side", "both") != "both"
-    if one_sided and estimator.fit_intercept and not estimator.constraints:
+    # The answer multiplies each row's own tolerance, or 1.
+    per_row = callable(inner.tolerance) or isinstance(inner.tolerance, Mapping)
+    shape = evaluate_tolerance(inner.tolerance, fitter.data.full) if per_row else 1.0
+    largest = float(np.max(shape, where=np.isfinite(shape), initial=0.0)) or 1.0
+    if getattr(inner, "side", "both") != "both" and inner.fit_intercept and not inner.constraints:
         return SmallestTolerance(0.0)  # The intercept alone can put every row on the free side.
-    scalable = training.task.is_classification and not estimator.constraints
-    task = training.task
+    task = fitter.data.train.task
     floor = ROUNDING_LEVEL * (1 + np.abs(task.baseline).max() / task.spread)
-    trials = [SEPARATING_TRIAL] if scalable else [*(t for t in TRIALS if t > floor), floor]
-    for trial in trials:
-        factor = trial * task.spread / _largest_finite(shape)
-        error, nearest = training.examine(factor * shape)
-        if error is not None:
-            value = error.smallest_tolerance * (factor if np.ndim(shape) else 1.0)
+    trials = [*(trial for trial in TRIALS if trial > floor), floor]
+    for trial in [SEPARATING_TRIAL] if task.is_classification and not inner.constraints else trials:
+        factor = trial * task.spread / largest
+        try:
+            met = fitter.examine(factor * shape, slack=1.3)
+        except InfeasibleToleranceError as error:
+            value = error.smallest_tolerance * (factor if per_row else 1.0)
             return SmallestTolerance(value, error.rows, error.constraints)
-    if _is_met(training, nearest, 1.3 * factor * shape):
+    if met:
         return SmallestTolerance(0.0)
     warnings.warn(
         "No tolerance was proved infeasible, and the smallest ones were not met either, so the "
@@ -134,19 +132,3 @@ def smallest_tolerance(
         stacklevel=2,
     )
     return SmallestTolerance(math.nan)
-
-
-def _tolerance_shape(training: Training) -> float | np.ndarray:
-    """Return what the answer multiplies: each row's own tolerance, or 1."""
-    tolerance = training.estimator.tolerance
-    per_row = callable(tolerance) or isinstance(tolerance, Mapping)
-    return training.tolerances(tolerance) if per_row else 1.0
-
-
-def _largest_finite(values: float | np.ndarray) -> float:
-    return float(np.max(values, where=np.isfinite(values), initial=0.0)) or 1.0
-
-
-def _is_met(training: Training, function: Function, tolerance: float | np.ndarray) -> bool:
-    problem = training.problem(tolerance, math.inf)
-    return holds(replace(problem, terms={BOUND: problem.terms[BOUND]}), output_cache(function))

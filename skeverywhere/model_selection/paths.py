@@ -6,27 +6,25 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone
 from sklearn.utils import Bunch
 from sklearn.utils.parallel import Parallel, delayed
 
 from skeverywhere._core.checks import check_count
-from skeverywhere._core.rows import as_tensor
-from skeverywhere._core.unwrap import cloned_pipeline, innermost
 from skeverywhere._estimators.validation import check_bound
+from skeverywhere._fitting.fitter import Point
+from skeverywhere._fitting.result import Result
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.metrics._rows import tail_mean
+from skeverywhere.metrics._rows import check_fraction, tail_mean
 from skeverywhere.model_selection._inputs import (
     DEFAULT_GAMMAS,
     Data,
     check_estimator,
     check_gammas,
     check_grid,
+    make_fitter,
 )
 
 MEASURES = ("mean_loss", "tail_loss", "tail_error", "worst_error", "violation_rate")
-
-Point = tuple[Any, float]  # A tolerance and a gamma.
 
 
 def gamma_path(
@@ -157,8 +155,6 @@ def tolerance_path(
     if isinstance(tolerances, Integral):
         tolerances = _spaced_tolerances(estimator, data, check_count("tolerances", tolerances))
     grid = check_grid("tolerances", tolerances)
-    for tolerance in grid:
-        check_bound(tolerance, gamma)
     numeric = all(isinstance(tolerance, Real) for tolerance in grid)
     order = np.argsort(grid)[::-1] if numeric else np.arange(len(grid))
     points = [(tolerance, gamma) for tolerance in grid]
@@ -166,8 +162,8 @@ def tolerance_path(
 
 
 def _spaced_tolerances(estimator: Any, data: Data, n_points: int) -> np.ndarray:
-    inner, data, _ = _preprocess(estimator, data)
-    errors = inner.set_params(tolerance=None, gamma=0.0).fit(*data)._measure(data.X, data.y).error
+    fitter, data = make_fitter(estimator, data)
+    errors = fitter.fit(None, 0.0).measure(data.X, data.y).error
     weight = np.ones(len(errors)) if data.sample_weight is None else data.sample_weight
     # A one-sided error is negative on the free side, and a tolerance cannot be.
     counted = (errors > 0) & (weight > 0)
@@ -189,7 +185,9 @@ def _tabulate(
     n_jobs: int | None,
 ) -> dict[str, np.ndarray]:
     """Walk the points in `order`, on all rows and on each split, and list them as given."""
-    tail_mean(np.zeros(1), fraction)  # Refuses a bad fraction before the fits, not after.
+    check_fraction(fraction)
+    for point in points:
+        check_bound(*point)
     if cv is None and groups is not None:
         raise ValueError("groups is for the splitter. Pass cv too, such as GroupKFold().")
     splits = [] if cv is None else data.splits(estimator, cv, groups)
@@ -211,16 +209,6 @@ def _column(values: list[Any]) -> np.ndarray:
     return np.fromiter(values, dtype=object)
 
 
-def _preprocess(estimator: Any, train: Data, test: Data | None = None) -> tuple[Any, Data, Data]:
-    """Fit copies of a pipeline's earlier steps, and return what its last step would see."""
-    transformers, inner = innermost(estimator)
-    if transformers:
-        head = cloned_pipeline(transformers)
-        train = train._replace(X=head.fit_transform(train.X, train.y))
-        test = test and test._replace(X=head.transform(test.X))
-    return clone(inner), train, test or train
-
-
 def _walk(
     estimator: Any,
     data: Data,
@@ -229,10 +217,10 @@ def _walk(
     fraction: float,
 ) -> list[dict[str, Any]]:
     parts = [data] if split is None else [data.take(rows) for rows in split]
-    inner, train, test = _preprocess(estimator, *parts)
+    fitter, test = make_fitter(estimator, *parts)
     records = []
-    for (tolerance, gamma), fit in zip(points, inner._fit_path(*train, points), strict=True):
-        record = {
+    for (tolerance, gamma), fit in zip(points, fitter.path(points), strict=True):
+        record: dict[str, Any] = {
             "tolerance": tolerance,
             "gamma": float(gamma),
             "status": "infeasible",
@@ -246,10 +234,10 @@ def _walk(
         else:
             record.update(
                 _measures(fit, test, fraction),
-                tolerance=tolerance if np.ndim(fit.tolerance_) else fit.tolerance_,
-                status=fit.certificate_.status,
-                feasible=fit.certificate_.feasible,
-                n_iter=fit.n_iter_,
+                tolerance=tolerance if np.ndim(fit.tolerance) else fit.tolerance,
+                status=fit.certificate.status,
+                feasible=fit.certificate.feasible,
+                n_iter=fit.n_iter,
             )
         records.append(record)
     # An infeasible point does not say what "auto" came to, but the others do.
@@ -261,12 +249,9 @@ def _walk(
     return records
 
 
-def _measures(fit: Any, data: Data, fraction: float) -> dict[str, float]:
-    error, _, loss, violation = fit._measure(data.X, data.y)
-    task = fit._task
-    if fit._requirements.loss != task.loss:  # The bound sees one side, but the loss counts both.
-        target = task.target(task.check(data.y), task.loss)
-        loss = task.loss.value(as_tensor(fit._outputs(data.X)), target).numpy()
+def _measures(fit: Result, data: Data, fraction: float) -> dict[str, float]:
+    measures = fit.measure(data.X, data.y)
+    error, loss, violation = measures.error, fit.losses(data.X, data.y), measures.violation
     weight = data.sample_weight
     if weight is not None:
         error, loss, violation, weight = (v[weight > 0] for v in (error, loss, violation, weight))

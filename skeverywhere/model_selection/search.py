@@ -1,5 +1,6 @@
 """Choosing `gamma` by cross-validation along a path: what the two CV estimators share."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,10 +12,10 @@ from sklearn.utils.parallel import Parallel, delayed
 from skeverywhere._core.group import Group
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.callbacks import callback_task, with_callbacks
-from skeverywhere._estimators.training import Training
-from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere._estimators.validation import check_bound
+from skeverywhere._fitting.result import Result
 from skeverywhere.metrics import tail_scorer
-from skeverywhere.model_selection._inputs import Data, check_gammas
+from skeverywhere.model_selection._inputs import Data, check_gammas, make_fitter
 
 SEARCH_PARAMETERS = ("gammas", "cv", "scoring", "n_jobs")
 
@@ -54,13 +55,16 @@ class GammaSearch(BasePointwiseConstrained):
             If the hard constraints are proved to conflict on all rows at the chosen gamma.
         """
         gammas = check_gammas(self.gammas)
-        own = self.get_params(deep=False)
-        plain = self._searched(**{k: v for k, v in own.items() if k not in SEARCH_PARAMETERS})
+        check_bound(self.tolerance, 0.0)
+        own = {
+            name: getattr(self, name) for name in self._defaults() if name not in SEARCH_PARAMETERS
+        }
+        plain = self._searched(**own)
         scorer = self._scorer(plain)
-        with callback_task(self, X, y, sample_weight) as notify:
+        with callback_task(self, X, y, sample_weight) as callback:
             # Compiled first, so that bad input is named before any fit and in the user's row order.
-            training = Training(plain, X, y, sample_weight, Group())
-            data = Data.checked(self, training.full.X, training.full.y, sample_weight)
+            fitter = self._fitter(X, y, sample_weight, Group())
+            data = Data.checked(self, fitter.data.full.X, fitter.data.full.y, sample_weight)
             scores = Parallel(self.n_jobs)(
                 delayed(_score_split)(plain, data, split, gammas, scorer)
                 for split in data.splits(self, self.cv, groups)
@@ -68,20 +72,15 @@ class GammaSearch(BasePointwiseConstrained):
             results = _results(gammas, np.array(scores))
             index = int(results["rank_test_score"].argmin())
             gamma, score = float(gammas[index]), float(results["mean_test_score"][index])
-            best, _ = plain._fit_point(training, self.tolerance, gamma, None, notify)
+            result = fitter.fit(self.tolerance, gamma, callback)
             if np.isnan(score):
                 raise ValueError(
                     "No gamma has a score on every split: either the hard constraints conflict "
                     "there, or the scorer returned NaN. Add a finite gamma, or change scoring."
                 )
-            self.__dict__.pop("feature_names_in_", None)
-            self.__dict__.update(
-                {key: value for key, value in vars(best).items() if key not in vars(plain)},
-                gamma_=gamma,
-                best_score_=score,
-                best_estimator_=best,
-                cv_results_=results,
-            )
+            self.gamma_, self.best_score_, self.cv_results_ = gamma, score, results
+            self.best_estimator_ = plain.set_params(gamma=gamma)._publish(result)
+            self._publish(result)
         return self
 
     def _scorer(self, estimator: Any) -> Callable[..., float]:
@@ -105,18 +104,13 @@ def _score_split(
     """Return each gamma's score on one split, or NaN where it is infeasible."""
     train, test = (data.take(rows) for rows in split)
     weights = {} if test.sample_weight is None else {"sample_weight": test.sample_weight}
-    training, start = Training(estimator, *train, Group()), None
-    scores = np.full(len(gammas), np.nan)
-    for index in np.argsort(gammas):
-        try:
-            fitted, solution = estimator._fit_point(
-                training, estimator.tolerance, float(gammas[index]), start
-            )
-        except InfeasibleToleranceError:
-            continue
-        # Only an optimal fit ends in the same place from any start, as the final fit must.
-        start = solution if fitted.certificate_.status == "optimal" else None
-        scores[index] = scorer(fitted, test.X, test.y, **weights)
+    fitter, _ = make_fitter(estimator, train)
+    order, scores = np.argsort(gammas), np.full(len(gammas), np.nan)
+    points = [(estimator.tolerance, gamma) for gamma in gammas[order].tolist()]
+    for index, result in zip(order, fitter.path(points, reproducible=True), strict=True):
+        if isinstance(result, Result):
+            fitted = copy.copy(estimator).set_params(gamma=result.gamma)._publish(result)
+            scores[index] = scorer(fitted, test.X, test.y, **weights)
     return scores
 
 

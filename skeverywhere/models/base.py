@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from sklearn.base import BaseEstimator
-
+from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.rows import Rows, numeric_rows
 
 
-class Model(BaseEstimator):
+class Model(Configurable):
     """A kind of model, before fitting. Solvers know the subclasses that they can train."""
 
     _is_tabular = True  # Raw rows form a table, whose columns can be counted and named.

@@ -1,6 +1,5 @@
 """Any scikit-learn estimator as the model, and the average of several of its fits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,27 +28,6 @@ class RawRows(Rows):
         values = np.asarray(self.data)
         numeric = values.dtype.kind in "biuf"
         return DenseRows(values).identities() if numeric else super().identities()
-
-
-def concatenate(parts: Sequence[Any]) -> Any:
-    """Join sets of rows, in the kind of container that the first has."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if sparse.issparse(first):
-        return sparse.vstack(parts, format="csr")
-    if hasattr(first, "iloc"):
-        import pandas as pd
-
-        joined = pd.concat(parts, ignore_index=True)
-        # pandas falls back to strings where the parts' categories differ.
-        categorical = first.select_dtypes("category").columns if first.ndim == 2 else ()
-        return joined.astype(dict.fromkeys(categorical, "category"))
-    if hasattr(first, "vstack"):
-        import polars as pl
-
-        return pl.concat(parts, how="vertical_relaxed")
-    return np.concatenate(parts)
 
 
 def response(estimator: Any, rows: Rows, n_classes: int) -> np.ndarray:

@@ -67,3 +67,13 @@ class Linear(Model):
 
     def _fit_features(self, problem: Problem, seed: int) -> FeatureMap:
         return Identity()
+
+
+class FixedFeatures(Linear):
+    """A linear model on features that are already fitted."""
+
+    def __init__(self, features: FeatureMap) -> None:
+        self.features = features
+
+    def _fit_features(self, problem: Problem, seed: int) -> FeatureMap:
+        return self.features

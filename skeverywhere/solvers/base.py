@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from sklearn.base import BaseEstimator
 
+from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.problem import Feasibility, Function, Problem, Solution
 from skeverywhere.models.base import Model
 
@@ -41,7 +41,7 @@ class Settings:
     preliminary: bool = False  # This is the ordinary fit behind tolerance="auto".
 
 
-class Solver(BaseEstimator, ABC):
+class Solver(Configurable, ABC):
     """A method with its own parameters. It sees terms, and never the constraints behind them."""
 
     _needs_float64 = False

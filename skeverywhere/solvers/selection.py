@@ -20,20 +20,20 @@ SOLVERS: dict[str, type[Solver]] = {
 }
 
 
-def candidate_solvers(solver: Any, model: Model) -> list[Solver]:
+def candidate_solvers(solver: Any, model: Model) -> tuple[Solver, ...]:
     """Return the solvers that the estimator's `solver` allows, best first."""
     if isinstance(solver, Solver):
         solver._validate()
-        return [solver]
+        return (solver,)
     check_choice("solver", solver, ["auto", *SOLVERS])
     if solver != "auto":
-        return [SOLVERS[solver]()]
+        return (SOLVERS[solver](),)
     # Full-batch training suits linear models; networks do better on batches.
     skipped = None if isinstance(model, Linear) else LBFGS
-    return [kind() for kind in SOLVERS.values() if kind is not skipped]
+    return tuple(kind() for kind in SOLVERS.values() if kind is not skipped)
 
 
-def select_solver(candidates: list[Solver], problem: Problem, model: Model) -> Solver:
+def select_solver(candidates: tuple[Solver, ...], problem: Problem, model: Model) -> Solver:
     """Return the first solver with no objection. Otherwise the objections are the error."""
     objections = []
     for solver in candidates:

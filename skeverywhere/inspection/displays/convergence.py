@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_choice
-from skeverywhere._core.unwrap import unwrap
+from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere.inspection.displays.base import ABOVE, Display
 
 if TYPE_CHECKING:
@@ -64,9 +63,7 @@ class ConvergenceDisplay(Display):
         ConvergenceDisplay
             The display, drawn.
         """
-        inner, _ = unwrap(estimator)
-        check_is_fitted(inner)
-        return cls(inner.history_).plot(ax, columns=columns)
+        return cls(unwrap(estimator).result.history).plot(ax, columns=columns)
 
     def plot(self, ax: "Axes | None" = None, *, columns: Sequence[str] | None = None) -> Self:
         """Draw the curves.

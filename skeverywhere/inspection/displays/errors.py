@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skeverywhere._core.checks import check_number
-from skeverywhere._core.unwrap import is_constrained, unwrap
+from skeverywhere._estimators.unwrap import is_constrained, locate
 from skeverywhere.inspection.displays.base import GUIDE_LINE, Display
-from skeverywhere.metrics._rows import row_errors
+from skeverywhere.metrics._rows import measure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -132,7 +132,7 @@ class ErrorDistributionDisplay(Display):
         errors, tolerances = {}, {}
         for split, (X, y) in splits.items():
             measured = {
-                name: _measure(model, X, y, constraint) for name, model in estimators.items()
+                name: measure(model, X, y, constraint) for name, model in estimators.items()
             }
             own = {name: bound for name, (_, bound) in measured.items() if np.isfinite(bound).any()}
             if not own and tolerance is None:
@@ -186,20 +186,10 @@ class ErrorDistributionDisplay(Display):
 
 def _check_comparable(estimators: list[Any], constraint: str | None) -> None:
     """Refuse other libraries' estimators where the error is one that only ours can measure."""
-    ours = [unwrap(estimator)[0] for estimator in estimators if is_constrained(estimator)]
+    ours = [locate(estimator)[1] for estimator in estimators if is_constrained(estimator)]
     special = any(getattr(e, "side", "both") != "both" or callable(e.loss) for e in ours)
     if len(ours) < len(estimators) and (special or constraint is not None):
         raise ValueError(
             "Only constrained estimators can measure a constraint, one side or a callable loss. "
             "For the ordinary model, fit one of them with gamma=0."
         )
-
-
-def _measure(
-    estimator: Any, X: Any, y: Any, constraint: str | None
-) -> tuple[np.ndarray, np.ndarray | float]:
-    if not is_constrained(estimator):
-        return row_errors(estimator, X, y), np.inf
-    inner, rows = unwrap(estimator, X)
-    measures = inner._measure(rows, y, constraint)
-    return measures.error, measures.tolerance

@@ -77,7 +77,7 @@ class Basis:
 
     def express(self, rows: Tensor, constant: float) -> Tensor:
         """Express dense rows in this basis. Differences of rows have a `constant` of 0."""
-        rows = rows - self.mean if constant else rows
+        rows = rows.sub(self.mean, alpha=constant) if constant else rows
         columns = rows.new_empty(self.size, len(rows))  # The layout that `ExplicitDesign` keeps.
         columns[self.rank :] = constant
         if self.whitened:
@@ -155,6 +155,21 @@ def fit_basis(
     if ridge == 0:
         _refuse_underflow(train.rows, basis.deviation, mean, group)
     return basis
+
+
+def whitening(
+    views: list[View], center: Tensor, ridge: float, group: Group
+) -> tuple[Tensor, Tensor]:
+    """Return T and its left inverse for a first-order solver, which only scales sparse rows."""
+    settings = NewtonSettings()
+    stack = _Stack(views, center, ridge, False, group, settings)
+    is_sparse = any(sparse.issparse(view.rows.data) for view in views)
+    if is_sparse or len(center) > settings.most_whitened_columns:
+        basis = stack.scale_columns()
+    else:
+        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+            basis = stack.whiten()
+    return basis.transform, basis.inverse
 
 
 def mean_squares(view: View, center: Tensor, group: Group) -> Tensor:

@@ -43,13 +43,15 @@ class Cache:
         encoded: Mapping[Rows, Rows] | None = None,
     ) -> None:
         self.features, self.device, self.settings = features, device, settings
-        self._encoded = dict(encoded or {rows: features(rows) for rows in problem.views})
+        known = encoded or {}
+        self._encoded = {r: known[r] if r in known else features(r) for r in problem.views}
         task, self._group = problem.task, problem.group
         self._baseline = torch.tensor(task.baseline).to(device)
         self._scales = Scales.of(task)
         self._sources: dict[Inputs, _Source] = {}
         self._direct: DirectSystem | None = None
         self._previous: Tensor | None = None
+        self._has_grown = False
 
         # A hard bound holds on a row however light, so the basis must resolve every row.
         lightest = settings.lightest_weight / self._group.total(len(problem.train))
@@ -66,7 +68,7 @@ class Cache:
             self._group,
             settings,
         )
-        movable = all(len(t.inputs) > 1 or t.loss.of_residual for t in problem.terms.values())
+        movable = all(t.constant == 0 or _has_origin(t) for t in problem.terms.values())
         is_far = self._scales.size > settings.largest_offset * task.spread
         if problem.intercept and movable and is_far:
             basis = replace(basis, offset=torch.tensor(task.baseline))
@@ -93,13 +95,20 @@ class Cache:
     def _variances(self) -> Tensor:
         return torch.from_numpy(column_moments(*self._train[:2], self._group)[1])
 
+    def _admit(self, problem: Problem) -> None:
+        """Express the rows that came after the basis."""
+        for term in problem.terms.values():
+            if term.inputs not in self._sources:
+                self._add_source(term.inputs, *self._view(term.inputs))
+                self._has_grown = True
+
     def _add_source(self, inputs: Inputs, view: View, gain: float) -> None:
         design = make_design(view, self.basis, self.settings.largest_copy)
         self._sources[inputs] = _Source(view, design, gain)
 
     def unpenalized(self, problem: Problem) -> "Cache":
         """Return the cache of the same rows for a problem with alpha = 0."""
-        if self.basis.ridge == 0:
+        if self.basis.ridge == 0 and not self._has_grown:
             return self
         # The user's own alpha is not 0.
         with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
@@ -108,13 +117,11 @@ class Cache:
     def program(self, problem: Problem) -> Program:
         terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
         sources = list(dict.fromkeys(term.inputs for term in terms.values()))
-        for inputs in sources:
-            if inputs not in self._sources:  # Rows that came after the basis.
-                self._add_source(inputs, *self._view(inputs))
+        self._admit(problem)
         parts: list[Part] = []
         targets: dict[Inputs, Tensor] = {}
         for key, term in terms.items():
-            if term.loss.of_residual and len(term.inputs) == 1:
+            if _has_origin(term):
                 origin = targets.setdefault(term.inputs, term.target)
                 zeros = origin.new_zeros(()).expand_as(origin)
                 term = replace(
@@ -191,3 +198,7 @@ class Cache:
         return LinearFunction(
             coef.T.cpu().numpy().copy(), intercept.cpu().numpy().copy(), self.features
         )
+
+
+def _has_origin(term: Term) -> bool:
+    return term.loss.of_residual and term.constant == 1

@@ -1,5 +1,6 @@
 """The linear map from the parameters θ to a term's outputs, for dense and sparse rows."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -186,12 +187,14 @@ class SparseDesign(ImplicitDesign):
 
 
 def combine(inputs: Inputs) -> tuple[Rows, float]:
-    """Return the rows of Σ sign·f(rows), one view or the difference of two, and Σ sign."""
-    if len(inputs) == 1:
-        return inputs[0][1], inputs[0][0]
+    """Return the rows of Σ sign·f(rows), and Σ sign."""
+    constant = math.fsum(sign for sign, _ in inputs)
+    if len(inputs) == 1 == constant:
+        return inputs[0][1], 1.0
     first, *rest = (sign * rows.data.astype(np.float64) for sign, rows in inputs)
     data = sum(rest, first)
-    return SparseRows(sparse.csr_array(data)) if sparse.issparse(data) else DenseRows(data), 0.0
+    rows = SparseRows(sparse.csr_array(data)) if sparse.issparse(data) else DenseRows(data)
+    return rows, constant
 
 
 def make_design(view: View, basis: Basis, largest_copy: int) -> Design:

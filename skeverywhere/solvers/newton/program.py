@@ -1,6 +1,5 @@
 """A problem in the solver's coordinates and on its device, and the iterates on it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import row_sum
+from skeverywhere._core.objective import hinge_and_complementarity
 from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import BLOCK_SIZE
 from skeverywhere._core.tasks import Task
@@ -198,12 +198,9 @@ class Iterate:
             if point.dual is None or point.multipliers is None:
                 continue
             excess, total = point.loss - envelope.threshold, row_sum(point.multipliers)
-            if math.isinf(envelope.gamma):
-                complementarity += dot(weight, excess.abs_().mul_(total))
-            else:
-                hinge = envelope.gamma * dot(weight, excess.clamp(min=0))
-                primal += hinge
-                complementarity += hinge - dot(weight, excess.mul_(total))
+            hinge, gap = hinge_and_complementarity(excess, total, envelope.gamma)
+            primal += dot(weight, hinge)
+            complementarity += dot(weight, gap.abs_())
             if point.dual.rho:
                 change = point.multipliers - point.dual.multipliers
                 movement += dot(weight * change, change) / point.dual.rho

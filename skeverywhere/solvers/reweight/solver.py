@@ -15,12 +15,12 @@ from sklearn.utils.validation import has_fit_parameter
 
 from skeverywhere._core.objective import cost_and_complementarity, violations
 from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
+from skeverywhere._core.rows import concatenate
 from skeverywhere._core.tasks import Task
 from skeverywhere.models.base import Model
 from skeverywhere.models.estimator import (
     AverageFunction,
     EstimatorModel,
-    concatenate,
 )
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.reweight.ascent import Ascent

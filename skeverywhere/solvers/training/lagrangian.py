@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from skeverywhere._core.objective import hinge_and_complementarity
 from skeverywhere.solvers.training.quasi_newton import QuasiNewton
 from skeverywhere.solvers.training.terms import LiveProblem, LiveTerm
 
@@ -62,8 +63,8 @@ class Augmentation:
     def complementarity(self) -> float:
         live = self.live
         excess = (live.losses() - self.bound).nan_to_num_(neginf=0.0)
-        hinge = 0.0 if live.term.hard else live.cap * excess.clamp(min=0)
-        return torch.dot(live.weight, (hinge - live.multipliers * excess).abs()).item()
+        _, gap = hinge_and_complementarity(excess, live.multipliers, live.gamma)
+        return torch.dot(live.weight, gap.abs()).item()
 
     @property
     def is_at_limit(self) -> bool:

@@ -9,17 +9,15 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from skeverywhere._core.group import Group
 from skeverywhere._core.problem import Function, Problem
-from skeverywhere._core.rows import CPU, Index, Rows, blocks
-from skeverywhere._core.sample import normalized_weights
+from skeverywhere._core.rows import CPU, Index, Rows
+from skeverywhere._core.sample import equal_weights
 from skeverywhere.models.linear import Linear, LinearFunction
-from skeverywhere.models.moments import column_moments
+from skeverywhere.models.moments import column_means
 from skeverywhere.solvers.base import Settings
+from skeverywhere.solvers.newton.basis import View, apply, whitening
 from skeverywhere.solvers.training.batches import Batch, Feed, feed
 from skeverywhere.solvers.training.trainable import Trainable
-
-LARGEST_WHITENING = 2000  # Columns. Wider rows are only scaled.
 
 
 class SparseBatch(NamedTuple):
@@ -33,39 +31,6 @@ class SparseBatch(NamedTuple):
         return embedding_bag(
             self.columns, matrix, self.starts, mode="sum", per_sample_weights=self.values
         )
-
-
-def _times(matrix: Tensor, columns: Tensor) -> Tensor:
-    """Multiply by a matrix, of which a diagonal one is given as a vector."""
-    return matrix[:, None] * columns if matrix.ndim == 1 else matrix @ columns
-
-
-def _whitening(
-    views: list[tuple[Rows, Tensor]], center: Tensor, ridge: float, group: Group
-) -> tuple[Tensor, Tensor]:
-    """Return T with Tᵀ(C + ridge·I)T = I, and its left inverse.
-
-    C is the second moment about `center`, averaged over the views: a column that is constant in
-    the training rows may vary in a constraint's. For sparse or wide rows, C is its diagonal.
-    """
-    variance = torch.full_like(center, ridge)
-    for rows, weight in views:
-        mean, spread = map(torch.from_numpy, column_moments(rows, weight, group))
-        variance += (spread + (mean - center).square()) / len(views)
-    scale = torch.where(variance > 0, variance.sqrt(), 1.0)
-    if len(center) > LARGEST_WHITENING or any(sparse.issparse(rows.data) for rows, _ in views):
-        return 1 / scale, scale
-
-    gram = center.new_zeros(len(center), len(center))
-    for rows, weight in views:
-        for block in blocks(len(rows), len(center)):
-            scaled = (rows.take(block, CPU) - center) / scale
-            gram.addmm_(scaled.T * weight[block], scaled, alpha=1 / len(views))
-    values, vectors = torch.linalg.eigh(group.sum(gram) + torch.diag(ridge / scale.square()))
-    # No row can tell smaller directions from rounding noise, so they get no coefficient.
-    kept = values > 1e-14 * values.max()
-    roots, vectors = values[kept].sqrt(), vectors[:, kept]
-    return vectors / roots / scale[:, None], (vectors * roots * scale[:, None]).T
 
 
 class TrainableLinear(Trainable):
@@ -82,23 +47,23 @@ class TrainableLinear(Trainable):
         self._features = model._fit_features(problem, settings.seed)
         self._views = {rows: self._features(rows) for rows in problem.views}
         train, *others = self._views.values()
-        mean = torch.from_numpy(column_moments(train, problem.weight, group)[0])
         baseline = torch.tensor(task.baseline, dtype=torch.float64)
-        self._center = mean * problem.intercept
-        self._baseline = baseline * problem.intercept
-        self._spread = task.spread
-        self._ridge = problem.alpha * task.spread**2 / task.unit
-        weighted = [(rows, normalized_weights(None, len(rows), group)[0]) for rows in others]
-        self._transform, inverse = _whitening(
-            [(train, problem.weight), *weighted], self._center, self._ridge, group
-        )
+        self._spread, self._ridge = task.spread, problem.alpha * task.spread**2 / task.unit
+        views = [
+            View(train, problem.weight),
+            *(View(r, equal_weights(len(r), group)) for r in others),
+        ]
+        views = [view._replace(weight=view.weight / len(views)) for view in views]
+        mean = column_means(train, problem.weight, group)
+        self._center, self._baseline = mean * problem.intercept, baseline * problem.intercept
+        self._transform, inverse = whitening(views, self._center, self._ridge, group)
 
         slopes = mean.new_zeros(len(inverse), task.n_outputs)
         offset = torch.zeros_like(baseline)
-        if self._continues(start, task.n_outputs):
-            assert isinstance(start, LinearFunction)
+        shape = (task.n_outputs, len(mean))
+        if isinstance(start, LinearFunction) and start.is_like(self._features, shape):
             coef = torch.tensor(start.coef.T)
-            slopes = _times(inverse, coef) / task.spread
+            slopes = apply(inverse, coef) / task.spread
             at_center = torch.tensor(start.intercept) + self._center @ coef
             offset = (at_center - baseline) * problem.intercept / task.spread
             self.is_warm = True
@@ -113,13 +78,6 @@ class TrainableLinear(Trainable):
         self._resident = [self._send(t) for t in (self._transform, self._center, self._baseline)]
         width = train.data.nnz // len(train) if sparse.issparse(train.data) else len(mean)
         self.chunk_size = max(2**22 // max(width, task.n_outputs, 16), 1)
-
-    def _continues(self, start: Function | None, n_outputs: int) -> bool:
-        return (
-            isinstance(start, LinearFunction)
-            and start.coef.shape == (n_outputs, len(self._center))
-            and start.features == self._features
-        )
 
     def _send(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).contiguous().to(self.device)
@@ -138,7 +96,7 @@ class TrainableLinear(Trainable):
 
     def outputs(self, views: Sequence[Rows], batch: Batch) -> list[Tensor]:
         transform, center, baseline = self._resident
-        coef = _times(transform, self._slopes)
+        coef = apply(transform, self._slopes)
         outputs = []
         for rows in views:
             inputs = self._inputs(rows, batch)
@@ -149,17 +107,17 @@ class TrainableLinear(Trainable):
         return outputs
 
     def penalty(self) -> float:
-        coef = _times(self._resident[0], self._slopes.detach())
+        coef = apply(self._resident[0], self._slopes.detach())
         return self._ridge / 2 * coef.square().sum().item()
 
     def add_penalty_gradient(self) -> None:
         if self._slopes.grad is not None:
             transform = self._resident[0]
-            coef = _times(transform, self._slopes.detach())
-            self._slopes.grad.add_(_times(transform.t(), coef), alpha=self._ridge)
+            coef = apply(transform, self._slopes.detach())
+            self._slopes.grad.add_(apply(transform.t(), coef), alpha=self._ridge)
 
     def export(self) -> LinearFunction:
         slopes, offset = (p.detach().cpu().double() for p in (self._slopes, self._offset))
-        coef = self._spread * _times(self._transform, slopes)
+        coef = self._spread * apply(self._transform, slopes)
         intercept = self._baseline + self._spread * offset - self._center @ coef
         return LinearFunction(coef.T.contiguous().numpy(), intercept.numpy(), self._features)

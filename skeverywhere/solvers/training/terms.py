@@ -11,7 +11,7 @@ from torch import Tensor
 
 from skeverywhere._core.dual_step import round_down
 from skeverywhere._core.losses.base import CallableLoss
-from skeverywhere._core.objective import holds
+from skeverywhere._core.objective import hinge_and_complementarity, holds
 from skeverywhere._core.problem import Function, Key, Problem, Term, output_cache
 from skeverywhere._core.rows import Rows
 from skeverywhere.solvers.training.batches import Batch, split
@@ -61,6 +61,10 @@ class LiveTerm:
         self.multipliers = torch.zeros_like(self.weight)
         self.z = self.weight.new_zeros(len(term), problem.task.n_outputs)
 
+    @property
+    def gamma(self) -> float:
+        return math.inf if self.term.hard else self.cap
+
     def start_from(self, multipliers: np.ndarray) -> None:
         values = torch.from_numpy(multipliers / self.exchange).to(self.weight.dtype)
         self.multipliers.copy_(values).clamp_(0, self.cap).masked_fill_(self.threshold.isinf(), 0)
@@ -89,14 +93,14 @@ class LiveTerm:
         zero = torch.zeros_like(loss)
         if not self.term.constrained:
             return torch.stack([loss, *[zero] * 4]), torch.stack([zero, zero])
-        hinge = zero
-        if not self.term.hard:
-            hinge = self.cap * torch.dot(self.weight, (losses - self.threshold).clamp_(min=0))
+        hinge, _ = hinge_and_complementarity(losses - self.threshold, 0.0, self.gamma)
         violation = (self.term.loss.error(self.z, self.target) - self.tolerance).clamp_(min=0)
         counts = [(violation > 0).sum(), (self.multipliers >= self.cap).sum()]
         dual_coef = self.multipliers * self.exchange
         return (
-            torch.stack([loss, hinge, dual_coef.sum(), *(n.to(loss.dtype) for n in counts)]),
+            torch.stack(
+                [loss, self.weight @ hinge, dual_coef.sum(), *(n.to(loss.dtype) for n in counts)]
+            ),
             torch.stack([violation.max(), dual_coef.max()]),
         )
 

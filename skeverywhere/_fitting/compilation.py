@@ -2,42 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.losses.base import CallableLoss
 from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Term
 from skeverywhere._core.rows import DenseRows
 from skeverywhere._core.sample import Sample
 from skeverywhere.constraints import Constraint
 from skeverywhere.objectives import Objective
-from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
 MOST_COPIED_ENTRIES = 300_000_000  # 2.4 GB, and as much again for the differences.
 NEGLIGIBLE = 1e-80  # Below the rounding errors of the smallest targets that a fit accepts.
-
-
-@dataclass(frozen=True, eq=False)
-class Requirements:
-    """What a fit asked of each row, kept so that other rows can be checked against it."""
-
-    loss: RowLoss
-    tolerance: Tolerance
-    constraints: Mapping[str, Constraint]
-
-    def terms(self, sample: Sample, name: str | None) -> list[Term]:
-        if name is None:
-            return [sample.term(self.loss, tolerance=evaluate_tolerance(self.tolerance, sample))]
-        if name not in self.constraints:
-            raise ValueError(
-                f"There is no constraint {name!r}; the fitted ones are {list(self.constraints)}."
-            )
-        return self.constraints[name]._terms(sample)
 
 
 @contextmanager
@@ -117,7 +98,9 @@ def check_scales(terms: Iterable[Term], train: Sample) -> None:
         )
 
 
-def compile_objective(objective: Any, train: Sample) -> Term:
+def compile_objective(
+    objective: Objective | Callable[[Tensor, Tensor], Tensor] | None, train: Sample
+) -> Term:
     if isinstance(objective, Objective):
         return objective._term(train)
     return train.term(train.task.loss if objective is None else CallableLoss(objective), cost=1.0)

@@ -1,13 +1,26 @@
 """Finds our estimator inside pipelines and fitted searches, and the rows that it sees there."""
 
-from typing import Any
+from typing import NamedTuple
 
-from sklearn.base import clone
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
+from skeverywhere._core.rows import Table
+from skeverywhere._estimators.base import BasePointwiseConstrained
+from skeverywhere._fitting.result import Result
+from skeverywhere._fitting.spec import Transformer
 
-def innermost(estimator: Any) -> tuple[list[Any], Any]:
+
+class Fit(NamedTuple):
+    """A fitted estimator of ours, its result, and rows as the steps before it hand them over."""
+
+    estimator: BasePointwiseConstrained
+    result: Result
+    X: Table
+
+
+def innermost(estimator: BaseEstimator) -> tuple[list[Transformer], BaseEstimator]:
     """Return the transformers on the way in, and the innermost estimator."""
     transformers = []
     while True:
@@ -22,15 +35,14 @@ def innermost(estimator: Any) -> tuple[list[Any], Any]:
             return transformers, estimator
 
 
-def is_constrained(estimator: Any) -> bool:
-    """Say whether `unwrap` would find one of our estimators."""
-    # By its method, since the estimators' own classes come later in the order of imports.
-    return hasattr(innermost(estimator)[1], "_measure")
+def is_constrained(estimator: BaseEstimator) -> bool:
+    return isinstance(innermost(estimator)[1], BasePointwiseConstrained)
 
 
-def _locate(estimator: Any) -> tuple[list[Any], Any]:
+def locate(estimator: BaseEstimator) -> tuple[list[Transformer], BasePointwiseConstrained]:
+    """Return the transformers on the way in, and our estimator, fitted or not."""
     transformers, inner = innermost(estimator)
-    if not is_constrained(inner):
+    if not isinstance(inner, BasePointwiseConstrained):
         hint = " Fit the search first, with refit set." if hasattr(inner, "refit") else ""
         raise TypeError(
             "Expected a PointwiseConstrainedRegressor or PointwiseConstrainedClassifier, alone, "
@@ -39,22 +51,10 @@ def _locate(estimator: Any) -> tuple[list[Any], Any]:
     return transformers, inner
 
 
-def unwrap(estimator: Any, X: Any = None) -> tuple[Any, Any]:
-    """Return our estimator, and `X` as the fitted steps before it hand it over."""
-    transformers, inner = _locate(estimator)
+def unwrap(estimator: BaseEstimator, X: Table = None) -> Fit:
+    """The one way in which metrics, inspection and model selection reach a result."""
+    transformers, inner = locate(estimator)
     if X is not None:
         for transformer in transformers:
             X = transformer.transform(X)
-    return inner, X
-
-
-def cloned_pipeline(transformers: list[Any]) -> Pipeline:
-    return Pipeline([(str(position), clone(step)) for position, step in enumerate(transformers)])
-
-
-def unwrap_for_fit(estimator: Any, X: Any, y: Any) -> tuple[Any, Any]:
-    """Return a clone of our estimator, and `X` after fitting clones of the steps before it."""
-    transformers, inner = _locate(estimator)
-    if transformers:
-        X = cloned_pipeline(transformers).fit_transform(X, y)
-    return clone(inner), X
+    return Fit(inner, inner._fitted(X), X)

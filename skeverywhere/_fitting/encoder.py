@@ -2,23 +2,31 @@
 
 import copy
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn import config_context
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.utils.metadata_routing import get_routing_for_object
-from sklearn.utils.validation import has_fit_parameter
+from sklearn.utils.validation import has_fit_parameter, validate_data
 
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import DenseRows, Rows, column_names
+from skeverywhere._core.rows import (
+    DenseRows,
+    Rows,
+    Table,
+    column_names,
+    concatenate,
+    is_numeric_array,
+)
 from skeverywhere._core.sklearn_private import own_requests
-from skeverywhere._estimators.validation import raw_rows
+from skeverywhere._fitting.inputs import raw_rows
+from skeverywhere._fitting.spec import Spec, Transformer
 from skeverywhere.models.base import Model
-from skeverywhere.models.estimator import concatenate
 from skeverywhere.objectives import StayClose
 
 
@@ -27,43 +35,43 @@ class Encoder:
     """A fitted preprocessor, and the layout of the raw rows that it was fitted on."""
 
     model: Model
-    preprocessor: Any
+    preprocessor: Transformer | None
     layout: str
-    domain: Domain | None = None
+    columns: Mapping[str, object]  # scikit-learn's n_features_in_ and feature_names_in_.
+    domain: Domain | None = None  # Of the preprocessed rows, for a model that reads coordinates.
 
     @classmethod
     def fit(
-        cls,
-        model: Model,
-        preprocessor: Any,
-        X: Any,
-        y: np.ndarray,
-        sample_weight: np.ndarray | None,
-        objective: Any,
-        group: Group,
+        cls, spec: Spec, X: Table, y: np.ndarray, sample_weight: np.ndarray | None, group: Group
     ) -> Self:
+        model, preprocessor, columns = spec.model, spec.preprocessor, _columns(X, spec.model)
         if preprocessor is not None:
             if group.rank == 0:
-                rows, targets, weights = _with_reference_rows(objective, model, X, y, sample_weight)
+                rows, targets, weights = _with_reference_rows(
+                    spec.objective, model, X, y, sample_weight
+                )
                 preprocessor = _fit_clone(preprocessor, _expendable(rows), targets, weights)
             # Every rank must use the same features.
             preprocessor = group.gather(preprocessor if group.rank == 0 else None)[0]
         domain = None
         if model._reads_domain:
             domain = Domain.of(X if preprocessor is None else preprocessor.transform(X))
-        encoder = cls(copy.copy(model), preprocessor, _layout(X, model), domain)
+        encoder = cls(copy.copy(model), preprocessor, _layout(X, model), columns, domain)
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
         return encoder
 
-    def __call__(self, X: Any) -> Rows:
+    def raw(self, X: Table) -> Table:
+        return raw_rows(X, self.model, self.preprocessor is not None)
+
+    def __call__(self, X: Table) -> Rows:
         if self.preprocessor is not None:
             X = self.preprocessor.transform(_expendable(X))
         return self.model._rows(X) if self.domain is None else DenseRows(self.domain.points(X))
 
-    def alike(self, X: Any) -> Rows:
+    def alike(self, X: Table) -> Rows:
         """Encode a constraint's rows, which must be laid out like the training rows."""
-        X = raw_rows(X, self.model, self.preprocessor is not None)
+        X = self.raw(X)
         if (layout := _layout(X, self.model)) != self.layout:
             raise ValueError(
                 f"The rows of a constraint or objective are {layout}, but the training rows are "
@@ -72,9 +80,9 @@ class Encoder:
             )
         return self(X)
 
-    def like(self, X: Any) -> Self:
+    def like(self, X: Table) -> Self:
         """Return this encoder for a sample of other raw rows."""
-        return type(self)(self.model, self.preprocessor, _layout(X, self.model), self.domain)
+        return replace(self, layout=_layout(X, self.model))
 
 
 def _with_reference_rows(
@@ -90,6 +98,15 @@ def _with_reference_rows(
     if sample_weight is not None:
         sample_weight = np.concatenate([sample_weight, np.ones(len(targets))])
     return concatenate([X, rows]), np.concatenate([y, targets]), sample_weight
+
+
+def _columns(X: Any, model: Model) -> dict[str, object]:
+    reader = BaseEstimator()
+    if model._is_tabular and is_numeric_array(X, 2):
+        reader.n_features_in_ = X.shape[1]  # An array has no names to look for.
+    elif model._is_tabular:
+        validate_data(reader, X, skip_check_array=True)
+    return vars(reader)
 
 
 def _layout(X: Any, model: Model) -> str:

@@ -1,0 +1,1 @@
+"""From a spec and rows to results. Nothing here knows the estimators."""

@@ -1,0 +1,225 @@
+"""Solves one training set at any tolerance and gamma, each time from where it was."""
+
+import copy
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.objective import holds
+from skeverywhere._core.problem import (
+    BOUND,
+    Function,
+    Infeasible,
+    Key,
+    Problem,
+    Solution,
+    Term,
+    output_cache,
+)
+from skeverywhere._core.rows import Table
+from skeverywhere._core.twins import conflict_of_twins
+from skeverywhere._fitting import reporting
+from skeverywhere._fitting.monitor import Monitor, Observer
+from skeverywhere._fitting.result import Predictor, Result
+from skeverywhere._fitting.spec import Spec
+from skeverywhere._fitting.training_set import TrainingSet
+from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.models.linear import FixedFeatures, LinearFunction
+from skeverywhere.solvers.base import Settings, Solver
+from skeverywhere.solvers.devices import select_device
+from skeverywhere.solvers.selection import select_solver
+from skeverywhere.tolerances import Tolerance, evaluate_tolerance
+
+Request = Tolerance | Literal["auto"] | None  # A tolerance as the estimator takes it.
+Point = tuple[Request, float]  # With a gamma.
+# Called after each iteration, with a way to build the present model. Returns whether to stop.
+Callback = Callable[[Callable[[], Predictor] | None], bool]
+
+
+class Fitter:
+    """A spec, its rows, and the solver's last solution with its cache."""
+
+    def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
+        self.spec, self.data = spec, TrainingSet(spec, X, y, sample_weight, group)
+        self._model, self._seed = spec.model, group.gather(spec.seed)[0]
+        self._last: Solution | None = None
+        self._ordinary: tuple[Solution, dict[str, np.ndarray]] | None = None
+        self._auto_tolerance, self._worst_error = math.nan, math.inf
+
+    def start_from(self, earlier: Result) -> None:
+        """Begin the next solve at another fit's model, and at its multipliers on the same rows."""
+        if earlier.task.labels != self.data.train.task.labels:
+            return
+        # Folds often have equal lengths, so the rows themselves are compared.
+        digest, multipliers = earlier.resume or ("", {})
+        same_rows = all(self.data.group.gather(digest == self.data.fingerprint()))
+        lengths = {key: len(term) for key, term in self.data.problem(1.0, 1.0).terms.items()}
+        usable = {k: v for k, v in multipliers.items() if same_rows and len(v) == lengths.get(k)}
+        self._last = Solution(earlier.function, usable)
+
+    def fit(self, tolerance: Request, gamma: float, callback: Callback | None = None) -> Result:
+        """Solve, and warn if that did not converge."""
+        result = self.solve(tolerance, gamma, callback)
+        if result.warning:
+            warnings.warn(result.warning, ConvergenceWarning, stacklevel=3)
+        return result
+
+    def path(
+        self, points: Iterable[Point], *, reproducible: bool = False
+    ) -> Iterator[Result | InfeasibleToleranceError]:
+        """Fit each point from the one before. `reproducible` asks for the results of cold fits."""
+        for tolerance, gamma in points:
+            try:
+                result = self.fit(tolerance, gamma)
+            except InfeasibleToleranceError as error:
+                yield error
+                continue
+            if reproducible and result.certificate.status != "optimal":
+                self._last = None  # Only an optimal fit ends in the same place from any start.
+            yield result
+
+    def solve(self, tolerance: Request, gamma: float, callback: Callback | None = None) -> Result:
+        data, auto = self.data, isinstance(tolerance, str)
+        rule = self._rule(tolerance, gamma)
+        bounds = evaluate_tolerance(rule, data.full)
+        problem = data.problem(bounds, float(gamma))
+        device = str(self._configure(problem)[1].device)
+
+        def predictor(function: Callable[[], Function]) -> Predictor:
+            parts = data.encoder, problem.task, data.bounded_loss, rule, self.spec.constraints
+            return Predictor(function(), *parts)
+
+        watched = any(data.group.gather(callback is not None))  # One rank's callback stops all.
+
+        def observer(function: Callable[[], Function] | None) -> bool:
+            stop = callback is not None and callback(function and partial(predictor, function))
+            return bool(data.group.largest(stop))
+
+        if auto and self._ordinary and self._is_solved_by_ordinary(gamma) and not watched:
+            solution, history = self._ordinary
+        else:
+            start = self._last or (self._ordinary and self._ordinary[0])
+            try:
+                solution, history = self._run(problem, start, observer if watched else None)
+            except Infeasible as proof:
+                raise self._worded(proof, bounds, auto) from None
+        self._last = solution
+        return Result(
+            **vars(predictor(lambda: solution.function)),
+            **reporting.report(self.spec, data, problem, solution, bounds)._asdict(),
+            gamma=float(gamma),
+            tolerance=bounds,
+            sample_weight=copy.copy(data.given_weights),
+            history=history,
+            n_iter=max(solution.n_iter, 1),
+            device=device,
+            resume=(data.fingerprint(), solution.multipliers) if self.spec.resumable else None,
+        )
+
+    def add_rows(self, name: str, X: Table, y: Table = None) -> None:
+        """Impose a constraint on more raw rows. The next solve keeps the features, and resumes."""
+        sample = self.data.train.other(X, y)
+        self._extend(
+            {(name, i): t for i, t in enumerate(self.spec.constraints[name]._terms(sample))}
+        )
+
+    def _extend(self, terms: Mapping[Key, Term]) -> None:
+        for key, term in terms.items():
+            self.data.extend(key, term)
+        self._ordinary = None
+        if (last := self._last) is None:
+            return
+        if isinstance(last.function, LinearFunction):
+            self._model = FixedFeatures(last.function.features)
+        padded = {k: np.pad(v, (0, len(terms.get(k, ())))) for k, v in last.multipliers.items()}
+        self._last = replace(last, multipliers=padded, preliminary=False)
+
+    def examine(self, tolerance: float | np.ndarray, slack: float) -> bool:
+        """Say whether a model was found within `slack` times a hard tolerance, or raise a proof."""
+        problem = self.data.problem(tolerance, math.inf)
+        solver, settings = self._configure(problem)
+        conflict, nearest = solver._examine(problem, self._model, settings)
+        if conflict:
+            raise self._worded(Infeasible(conflict), tolerance, auto=False)
+        loose = self.data.problem(slack * tolerance, math.inf)
+        return holds(replace(loose, terms={BOUND: loose.terms[BOUND]}), output_cache(nearest))
+
+    def proves_infeasibility(self) -> bool:
+        return self._configure(self.data.problem(1.0, math.inf))[0]._proves_infeasibility
+
+    def _configure(self, problem: Problem) -> tuple[Solver, Settings]:
+        spec = self.spec
+        solver = select_solver(spec.solvers, problem, self._model)
+        device = select_device(spec.device, solver)
+        return solver, Settings(spec.tol, spec.max_iter, device, self._seed)
+
+    def _run(
+        self,
+        problem: Problem,
+        start: Solution | None,
+        observer: Observer | None,
+        *,
+        preliminary: bool = False,
+    ) -> tuple[Solution, dict[str, np.ndarray]]:
+        solver, settings = self._configure(problem)
+        if not solver._proves_infeasibility and (twins := conflict_of_twins(problem)):
+            raise Infeasible(twins)
+        title = "ordinary fit" if preliminary else type(solver).__name__.lower()
+        with Monitor(title, self.spec.verbose and problem.group.rank == 0, observer) as monitor:
+            settings = replace(settings, report=monitor, preliminary=preliminary)
+            return solver._solve(problem, self._model, start, settings), monitor.history()
+
+    def _rule(self, tolerance: Request, gamma: float) -> Tolerance:
+        if not isinstance(tolerance, str):
+            # A copy, so that setting parameters later does not change a fitted model.
+            return math.inf if tolerance is None else copy.copy(tolerance)
+        if math.isnan(self._auto_tolerance):
+            self._configure(self.data.problem(1.0, gamma))  # Refuse before the ordinary fit.
+            try:
+                unbounded = self.data.problem(math.inf, 0.0)
+                solution, history = self._run(unbounded, self._last, None, preliminary=True)
+            except Infeasible as proof:
+                raise self._worded(proof, math.inf, auto=False) from None
+            self._ordinary = replace(solution, preliminary=True), history
+            self._read_errors(solution.function)
+        return self._auto_tolerance
+
+    def _read_errors(self, ordinary: Function) -> None:
+        term, weights, group = self.data.errors, self.data.weights, self.data.group
+        errors = term.loss.error(term.combine(output_cache(ordinary)), term.target).numpy()
+        if group.size > 1:
+            shards = group.gather((errors, np.ones(len(errors)) if weights is None else weights))
+            errors, weights = map(np.concatenate, zip(*shards, strict=True))
+        level = self.spec.tolerance_quantile
+        quantile = float(np.quantile(errors, level, weights=weights, method="inverted_cdf"))
+        # Even a perfect fit leaves rounding errors, and large columns may cancel in a prediction.
+        size = 1e3 * term.target.abs().max().item()
+        if isinstance(ordinary, LinearFunction):
+            size += 100 * ordinary.largest_sum(self.data.train.rows.subset(slice(8)))
+        self._auto_tolerance = max(quantile, sys.float_info.epsilon * (group.largest(size) or 1e3))
+        self._worst_error = errors.max()
+
+    def _is_solved_by_ordinary(self, gamma: float) -> bool:
+        """A second exact solve would only move the row that sets "auto" across it, by rounding."""
+        assert self._ordinary is not None
+        is_exact = not math.isnan(self._ordinary[0].bound) and self._ordinary[0].advice is None
+        return is_exact and (gamma == 0 or self._worst_error <= self._auto_tolerance)
+
+    def _worded(
+        self, proof: Infeasible, tolerance: float | np.ndarray, auto: bool
+    ) -> InfeasibleToleranceError:
+        conflict = proof.conflict
+        positions: dict[str, np.ndarray] = {}
+        for key, index in conflict.rows.items():
+            found = self.data.positions(key, index)
+            positions[key[0]] = np.union1d(positions.get(key[0], found), found)
+        conflict = replace(conflict, reason=conflict.reason or self.spec.model._when_infeasible)
+        return reporting.infeasibility_error(conflict, positions, tolerance, auto)

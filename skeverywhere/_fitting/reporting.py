@@ -1,0 +1,142 @@
+"""Solutions and conflicts in the user's terms: by the given rows, and in words."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.utils import Bunch
+
+from skeverywhere._core.certificate import Certificate
+from skeverywhere._core.certify import certify
+from skeverywhere._core.objective import violations
+from skeverywhere._core.problem import (
+    BOUND,
+    ERROR_BOUND,
+    OBJECTIVE,
+    Conflict,
+    Key,
+    Problem,
+    Solution,
+    Term,
+    output_cache,
+)
+from skeverywhere._fitting.spec import Spec
+from skeverywhere._fitting.training_set import TrainingSet
+from skeverywhere.constraints import LinearConstraint
+from skeverywhere.exceptions import InfeasibleToleranceError
+
+ELSEWHERE = "on other ranks"
+ROUNDING = (
+    "Rounding in the predictions is the limit: centre and scale the columns, or raise alpha, tol "
+    "or the tolerance."
+)
+
+
+class Report(NamedTuple):
+    """The part of a result that comes from measuring a solution."""
+
+    certificate: Certificate
+    dual_coef: np.ndarray
+    violation: np.ndarray
+    by_constraint: dict[str, Bunch]
+    warning: str
+
+
+def report(
+    spec: Spec,
+    data: TrainingSet,
+    problem: Problem,
+    solution: Solution,
+    tolerance: float | np.ndarray,
+) -> Report:
+    """Certify a solution, and line its multipliers and violations up with the given rows."""
+    outputs = output_cache(solution.function)
+
+    def measured(terms: Mapping[Key, Term]) -> dict[Key, np.ndarray]:
+        return {key: violations(t, outputs) for key, t in terms.items() if key[0] != OBJECTIVE}
+
+    violation, warning = measured(problem.terms), ""
+    certificate = certify(problem, solution, outputs, violation, spec.tol)
+    if certificate.status == "not_converged":
+        hard = {key: excess for key, excess in violation.items() if problem.terms[key].hard}
+        warning = f"{_shortfall(certificate, data, hard)} {solution.advice or ROUNDING}"
+    # Rows of weight zero have no say in the certificate, but their violations are reported.
+    if (terms := data.given_terms(problem, tolerance)) is not problem.terms:
+        violation = measured(terms)
+
+    def multipliers(key: Key) -> np.ndarray:
+        values = np.zeros(len(violation[key]))
+        if (known := solution.multipliers.get(key)) is not None:
+            values[data.positions(key, np.arange(len(known)))] = known
+        return values
+
+    by_constraint = {}
+    for name, constraint in spec.constraints.items():
+        keys = [key for key in problem.terms if key[0] == name]
+        dual_coef = np.column_stack([multipliers(key) for key in keys])
+        has_columns = isinstance(getattr(constraint, "transform", None), list | tuple)
+        has_columns &= not isinstance(constraint, LinearConstraint)
+        by_constraint[name] = Bunch(
+            dual_coef_=dual_coef if has_columns else dual_coef[:, 0],
+            violation_=np.maximum.reduce([violation[key] for key in keys]),
+        )
+    return Report(certificate, multipliers(BOUND), violation[BOUND], by_constraint, warning)
+
+
+def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, np.ndarray]) -> str:
+    """Say what a fit failed to reach, from the violations of its hard constraints."""
+    sentences = ["The fit did not converge."]
+    for key, excess in hard.items():
+        if excess.any():
+            worst_first = np.argsort(-excess, kind="stable")[: np.count_nonzero(excess)]
+            what = "The hard tolerance" if key == BOUND else f"The hard constraint {key[0]!r}"
+            rows = listed(data.positions(key, worst_first))
+            sentences.append(f"{what} fails by up to {excess.max():.3g}, on rows {rows}.")
+    if math.isfinite(certificate.gap):
+        sentences.append(
+            f"Its objective, {certificate.primal:.6g}, is proved to be within "
+            f"{certificate.gap:.1e} of the best."
+        )
+    return " ".join(sentences)
+
+
+def listed(rows: np.ndarray) -> str:
+    shown = ", ".join(map(str, rows[:10]))
+    return shown + (f" and {len(rows) - 10:,} more" if len(rows) > 10 else "")
+
+
+def infeasibility_error(
+    conflict: Conflict, positions: dict[str, np.ndarray], tolerance: float | np.ndarray, auto: bool
+) -> InfeasibleToleranceError:
+    """Word a conflict. `positions` holds each owner's conflicting rows, as the user counts them."""
+    rows = positions.get(ERROR_BOUND, np.empty(0, dtype=np.intp))
+    others = {name: index for name, index in positions.items() if name != ERROR_BOUND}
+    named = " and ".join(f"{name!r} (rows {listed(index)})" for name, index in others.items())
+    # In a distributed fit, all the conflicting rows may be on other ranks.
+    if ERROR_BOUND not in positions and np.isinf(conflict.factor):
+        message = (
+            f"No model of this kind meets the hard constraints {named or ELSEWHERE}. Loosen one, "
+            f"give it a finite gamma, or use a more flexible model.{conflict.reason}"
+        )
+        return InfeasibleToleranceError(message, rows, np.inf, others)
+
+    if np.ndim(tolerance):
+        smallest = conflict.factor
+        subject, need = "these tolerances", f"They must grow by a factor above {smallest:.10g}."
+    else:
+        smallest = conflict.factor * float(tolerance)
+        subject = f"tolerance={tolerance:.10g}"
+        need = f"The smallest feasible tolerance is at least {smallest:.10g}."
+    company = f", together with the constraints {named}" if others else ""
+    message = (
+        f"No model of this kind meets {subject} on every row. {need} The conflicting rows are "
+        f"{listed(rows) or ELSEWHERE}{company}."
+        f"{conflict.reason} Raise the tolerance, or use a finite gamma to let some rows miss it."
+    )
+    if auto:
+        message += (
+            " tolerance='auto' is a quantile of an ordinary fit's errors, which the worst rows "
+            "exceed by design, so it seldom suits gamma=np.inf."
+        )
+    return InfeasibleToleranceError(message, rows, smallest, others)

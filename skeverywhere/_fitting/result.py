@@ -1,0 +1,99 @@
+"""What a solve returns: a value that predicts, measures rows, and reports on its training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.utils import Bunch
+
+from skeverywhere._core.certificate import Certificate
+from skeverywhere._core.group import Group
+from skeverywhere._core.losses.base import RowLoss
+from skeverywhere._core.objective import violation
+from skeverywhere._core.problem import Function, Key, Term, output_cache
+from skeverywhere._core.rows import Rows, Table, unwrap_tensor
+from skeverywhere._core.sample import Sample, check_lengths, equal_weights
+from skeverywhere._core.tasks import Task
+from skeverywhere._fitting.encoder import Encoder
+from skeverywhere.constraints import Constraint
+from skeverywhere.tolerances import Tolerance, evaluate_tolerance
+
+
+class Measures(NamedTuple):
+    """How each row fares against one requirement. With several transforms, the worst counts."""
+
+    error: np.ndarray
+    tolerance: np.ndarray
+
+    @property
+    def violation(self) -> np.ndarray:
+        return violation(self.error, self.tolerance)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """A fitted model, with what was asked of it, so that any raw rows can be checked."""
+
+    function: Function
+    encoder: Encoder
+    task: Task
+    bounded_loss: RowLoss
+    rule: Tolerance  # The tolerance, as something that can be evaluated on any rows.
+    constraints: Mapping[str, Constraint]
+
+    def rows(self, X: Table) -> Rows:
+        return self.encoder(self.encoder.raw(X))
+
+    def outputs(self, X: Table) -> np.ndarray:
+        """Return predictions or logits, of shape (n_rows, n_outputs)."""
+        return self.function.outputs(self.rows(X))
+
+    def losses(self, X: Table, y: Table) -> np.ndarray:
+        """Return each row's loss, which counts both sides even where the bound sees one."""
+        term = self._sample(X, y).term(self.task.loss)
+        return term.loss.value(term.combine(output_cache(self.function)), term.target).numpy()
+
+    def measure(self, X: Table, y: Table = None, constraint: str | None = None) -> Measures:
+        """Measure rows against a constraint, or by default against the error bound."""
+        outputs, terms = output_cache(self.function), self._terms(self._sample(X, y), constraint)
+        error = np.array([t.loss.error(t.combine(outputs), t.target).numpy() for t in terms])
+        tolerance = np.array([np.asarray(term.tolerance) for term in terms])
+        with np.errstate(invalid="ignore"):  # An infinite error on a free row.
+            worst = (error - tolerance).argmax(axis=0), np.arange(error.shape[1])
+        return Measures(error[worst], tolerance[worst])
+
+    def _sample(self, X: Table, y: Table) -> Sample:
+        X, group = self.encoder.raw(X), Group()
+        rows, targets = self.encoder(X), None if y is None else self.task.check(unwrap_tensor(y))
+        if targets is not None:
+            check_lengths(len(rows), targets)
+        weight, encode = equal_weights(len(rows), group), self.encoder.like(X).alike
+        return Sample(X, targets, rows, weight, len(rows), self.task, encode, group)
+
+    def _terms(self, sample: Sample, name: str | None) -> list[Term]:
+        if name is None:
+            return [sample.term(self.bounded_loss, tolerance=evaluate_tolerance(self.rule, sample))]
+        if name not in self.constraints:
+            raise ValueError(
+                f"There is no constraint {name!r}; the fitted ones are {list(self.constraints)}."
+            )
+        return self.constraints[name]._terms(sample)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Predictor):
+    """A certified fit. Its arrays line up with the rows as the user gave them."""
+
+    gamma: float
+    tolerance: float | np.ndarray
+    sample_weight: np.ndarray | None  # Multipliers are per unit of weight.
+    dual_coef: np.ndarray
+    violation: np.ndarray
+    by_constraint: Mapping[str, Bunch]
+    certificate: Certificate
+    history: Mapping[str, np.ndarray]
+    n_iter: int
+    device: str
+    resume: tuple[str, Mapping[Key, np.ndarray]] | None  # A digest of rows, and their multipliers.
+    warning: str = ""  # Why it did not converge.

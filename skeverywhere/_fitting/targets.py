@@ -1,0 +1,107 @@
+"""From a fit's targets to its task."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.utils.multiclass import check_classification_targets
+from torch import Tensor
+
+from skeverywhere._core.checks import is_missing
+from skeverywhere._core.group import Group
+from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss
+from skeverywhere._core.rows import (
+    DenseRows,
+    Table,
+    check_finite,
+    class_labels,
+    numeric_targets,
+    unwrap_tensor,
+)
+from skeverywhere._core.tasks import Classification, Regression, Task
+from skeverywhere.models.moments import column_moments
+
+LARGEST_TARGET = 1e50
+MOST_LOGITS = 2**27  # Rows times classes: 1 GiB, of which a solver holds about ten.
+
+
+class RealTargets(NamedTuple):
+    loss: RowLoss
+    side: str
+
+    def check(self, y: Table) -> np.ndarray:
+        return numeric_targets(unwrap_tensor(y))
+
+    def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
+        size = group.largest(float(max(y.max(), -y.min())))
+        if size and not 1 / LARGEST_TARGET <= size <= LARGEST_TARGET:
+            raise ValueError(
+                f"y is of size {size:.1e}, and its errors cannot be squared safely in float64. "
+                "Change its units."
+            )
+        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
+        takes_several = self.loss.quadratic or isinstance(self.loss, CallableLoss)
+        if len(mean) > 1 and not (takes_several and self.side == "both"):
+            raise ValueError(
+                f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
+                "callable, and side='both'. Otherwise use MultiOutputRegressor."
+            )
+        spread = math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
+        bounded = self.loss if self.side == "both" else self.loss.on_side(self.side)
+        return Regression(self.loss, mean, spread), bounded
+
+
+class ClassTargets(NamedTuple):
+    loss: RowLoss | None  # None: the log loss.
+    objective: object
+
+    def check(self, y: Table) -> np.ndarray:
+        y = class_labels(unwrap_tensor(y), warn=True)
+        labels = set(y) if y.dtype == object else ()
+        if any(map(is_missing, labels)):
+            raise ValueError("y has missing labels, such as None or NaN. Drop those rows.")
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise ValueError("y mixes strings and numbers. Convert the labels to one type.")
+        check_finite(y, "y")
+        # A few small integers are certainly classes, and the check would sort them twice.
+        if not (y.dtype.kind in "biu" and len(y) and int(y.max()) - int(y.min()) < 10):
+            check_classification_targets(y)
+        return y
+
+    def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
+        classes = np.unique(np.concatenate(group.gather(np.unique(y))))
+        if self.objective is not None:
+            # The few new rows of a fine-tuning may lack some of the reference's classes.
+            known = getattr(getattr(self.objective, "reference", None), "classes_", classes)
+            classes = known if np.isin(classes, known).all() else classes
+        shares = np.bincount(np.searchsorted(classes, y), weight.numpy(), len(classes))
+        shares = group.sum(torch.from_numpy(shares)).numpy()
+        if len(classes) < 2:
+            raise ValueError(
+                f"A classifier needs two classes; y has one class, {classes.tolist()}."
+            )
+        _check_class_count(len(classes), int(group.total(len(y))), group.largest(len(y)))
+        if self.objective is None and not shares.all():
+            raise ValueError(
+                f"The classes {classes[shares == 0].tolist()} have no row of positive weight, so "
+                "their probability has no best value. Drop their rows, or give them weight."
+            )
+        logits = np.log(shares) if shares.all() else np.zeros(len(classes))
+        baseline = np.diff(logits) if len(classes) == 2 else logits - logits.mean()
+        loss = self.loss or (BinaryLogLoss() if len(classes) == 2 else MultinomialLogLoss())
+        return Classification(loss, baseline, 1.0, classes), loss
+
+
+def _check_class_count(n_classes: int, n_rows: int, largest_shard: float) -> None:
+    if n_classes > max(n_rows / 2, 1000):
+        raise ValueError(
+            f"y has {n_classes:,} classes in {n_rows:,} rows, so it looks like an id or a "
+            "measurement. Pass the column of labels, merge rare classes, or use the regressor."
+        )
+    if n_classes > 2 and n_classes * largest_shard > MOST_LOGITS:
+        raise ValueError(
+            f"{n_classes:,} classes on {largest_shard:,.0f} rows need too much memory: rows times "
+            f"classes may be {MOST_LOGITS:,} at most. Merge rare classes, or use fewer rows."
+        )

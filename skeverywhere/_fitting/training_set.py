@@ -1,0 +1,109 @@
+"""One data set, checked, encoded and compiled to terms."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.problem import BOUND, Key, Problem, Term
+from skeverywhere._core.rows import Table
+from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
+from skeverywhere._core.sklearn_private import num_samples
+from skeverywhere._fitting import compilation
+from skeverywhere._fitting.encoder import Encoder
+from skeverywhere._fitting.inputs import check_weights, raw_rows
+from skeverywhere._fitting.spec import Spec
+
+
+class TrainingSet:
+    """Everything about a fit that depends on neither `tolerance` nor `gamma`.
+
+    `full` has the rows as the user gave them. `train` lacks those of weight zero, which are as
+    good as absent.
+    """
+
+    def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
+        self._spec, self.group = spec, group
+        X = raw_rows(X, spec.model, spec.preprocessor is not None)
+        y = spec.targets.check(y)
+        check_lengths(num_samples(X), y)
+        self.given_weights = weights = check_weights(sample_weight, y)
+        weight, total_weight = normalized_weights(weights, len(y), group)
+        task, self.bounded_loss = spec.targets.fit(y, weight, group)
+        y = task.check(y)
+        self.encoder = Encoder.fit(spec, X, y, weights, group)
+        rows = self.encoder(X)
+        if len(rows) != len(y):
+            raise ValueError(
+                f"The preprocessor must keep every row: it made {len(rows):,} rows of {len(y):,}."
+            )
+        self.train = self.full = Sample(
+            X, y, rows, weight, total_weight, task, self.encoder.alike, group
+        )
+        self._kept = None
+        if weights is not None and not weights.all():
+            self._kept = np.flatnonzero(weights)
+            self.train, weights = self.full.subset(self._kept), weights[self._kept]
+        self.weights, self._y = weights, task.encode(self.train.targets)
+
+        self._extra = compilation.compile_constraints(spec.constraints, self.train)
+        compilation.check_constraints(spec.constraints, self._extra, group)
+        self._added: dict[Key, Term] = {}
+        self.errors = self._objective = compilation.compile_objective(spec.objective, self.train)
+        if spec.objective is not None or self.bounded_loss != task.loss:
+            self.errors = self.train.term(self.bounded_loss)
+        if spec.preprocessor is None:
+            compilation.check_scales([self._objective, *self._extra.values()], self.train)
+
+    def problem(self, tolerance: float | np.ndarray, gamma: float) -> Problem:
+        """Return the problem at a tolerance that is one number, or one for each given row."""
+        if self._kept is not None and np.ndim(tolerance):
+            tolerance = np.asarray(tolerance)[self._kept]
+        train = self.train
+        terms = compilation.with_error_bound(self._objective, self.errors, train, tolerance, gamma)
+        return Problem(
+            terms=terms | self._extra,
+            alpha=self._spec.alpha,
+            intercept=self._spec.intercept,
+            task=train.task,
+            train=train.rows,
+            y=self._y,
+            weight=train.weight,
+            sample_weight=self.weights,
+            group=self.group,
+            encode=train.encode,
+            domain=self.encoder.domain,
+        )
+
+    def extend(self, key: Key, term: Term) -> None:
+        """Append rows to a constraint's term."""
+        for terms in (self._extra, self._added):
+            terms[key] = terms[key].extended(term) if key in terms else term
+
+    def given_terms(self, problem: Problem, tolerance: float | np.ndarray) -> Mapping[Key, Term]:
+        """Return the bounds on the given rows, those of weight zero included."""
+        if self._kept is None:
+            return problem.terms
+        full = replace(self.full, group=Group())  # Other ranks may have no such rows.
+        terms = compilation.compile_constraints(self._spec.constraints, full)
+        terms |= {k: terms[k].extended(t) if k in terms else t for k, t in self._added.items()}
+        return terms | {BOUND: full.term(self.bounded_loss, tolerance=tolerance)}
+
+    def positions(self, key: Key, index: np.ndarray) -> np.ndarray:
+        """Return the positions of a term's rows among the given ones, which added rows follow."""
+        constraint = self._spec.constraints.get(key[0])
+        if self._kept is None or (constraint is not None and constraint._has_own_rows):
+            return index
+        return np.r_[self._kept, len(self.full) + np.arange(len(self._added.get(key, ())))][index]
+
+    def fingerprint(self) -> str:
+        """Return a digest of the training rows, to tell whether multipliers belong to them."""
+        data, digest = self.train.rows.data, hashlib.blake2b(self._y.tobytes())
+        if sparse.issparse(data) or (isinstance(data, np.ndarray) and data.dtype != object):
+            probe = data[:: max(len(self._y) // 1000, 1)]
+            digest.update((probe.data if sparse.issparse(probe) else probe).tobytes())
+        digest.update(b"" if self._kept is None else self._kept.tobytes())
+        return digest.hexdigest()
