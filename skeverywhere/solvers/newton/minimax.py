@@ -1,27 +1,24 @@
-"""The smallest worst excess over linear inequalities, by HiGHS on a growing set of the worst rows.
+"""The smallest worst excess over linear inequalities, by a linear program on the worst rows.
 
-Without curvature, Newton's method finds the active rows one at a time; the simplex method is far
-quicker. Its multipliers are not trusted: they go through the same lower bound as any others.
+Without curvature, Newton's method finds the active rows one at a time; an interior-point method is
+far quicker. Its multipliers are not trusted: they go through the same lower bound as any others.
 """
 
 import math
 
-import numpy as np
 import torch
-from scipy.optimize import OptimizeResult, linprog
 from torch import Tensor
 
 from skeverywhere._core.losses.base import FAR
 from skeverywhere.solvers.newton.envelopes import DualState, PolyhedralEnvelope
+from skeverywhere.solvers.newton.interior_point import least_last_variable
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.systems import outer_rows, unflatten
-
-TIGHT = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
 
 
 def is_small_linear_program(program: Program, theta: Tensor) -> bool:
     linear = all(isinstance(part.envelope, PolyhedralEnvelope) for part in program.parts)
-    is_small = theta.numel() <= program.settings.most_simplex_parameters
+    is_small = theta.numel() <= program.settings.most_lp_parameters
     return linear and is_small and program.group.size == 1
 
 
@@ -47,12 +44,19 @@ class _Inequalities:
         return (pieces - envelope.threshold) / self._unit
 
     def hold_worst(self, excess: Tensor, s: float, count: int, noise: float) -> int:
-        beyond = (excess - s * self.give).index_put(tuple(self.held.T), excess.new_zeros(()))
+        """Hold the worst inequalities, and return how many of them exceed s by more than noise."""
+        beyond = excess - s * self.give
+        beyond = beyond.index_put(tuple(self.held.T), excess.new_full((), -FAR))
+        n_exceeding = int((beyond > noise).sum())
+        if not len(self.held):  # The worst rows alone may all lie on one side: add a spread.
+            spread = beyond[:: max(2 * excess.numel() // count, 1)]
+            spread.masked_fill_(spread > -(FAR**0.5), FAR)
         values, positions = beyond.ravel().topk(min(count, beyond.numel()))
-        positions, n_pieces = positions[values > noise], excess.shape[1]
+        positions, n_pieces = positions[values > -(FAR**0.5)], excess.shape[1]
         added = torch.stack([positions // n_pieces, positions % n_pieces], dim=1)
-        self.held = torch.cat([self.held, added])
-        return len(added)
+        if n_exceeding or not len(self.held):
+            self.held = torch.cat([self.held, added])
+        return n_exceeding
 
     def table(self, excess: Tensor) -> Tensor:
         """Return a row [gradient in θ, −give, −excess] for each inequality that is held."""
@@ -75,49 +79,28 @@ def minimax(program: Program, theta: Tensor) -> tuple[Tensor, list[DualState] | 
     """
     parts = [_Inequalities(part, program) for part in program.parts]
     s, scale, duals = 0.0, math.inf, None
-    for _ in range(program.settings.max_simplex_rounds):
+    for _ in range(program.settings.max_lp_rounds):
         excesses = [part.excess(theta) for part in parts]
         worst = max(excess.max().item() for excess in excesses)
         if worst <= 0:
             return theta, None
-        count, noise = 2 * theta.numel() + 10, 1e-11 * worst
+        count, noise = program.settings.lp_rows_per_parameter * (theta.numel() + 10), 1e-11 * worst
         n_added = sum(
             p.hold_worst(e, s, count, noise) for p, e in zip(parts, excesses, strict=True)
         )
         if not n_added and worst > 1e-3 * scale:
             break
-        # Solve for a step in units of the worst excess, so that HiGHS's tolerances are relative.
-        table = torch.cat([p.table(e) for p, e in zip(parts, excesses, strict=True)]).cpu().numpy()
+        # Solve for a step in units of the worst excess, so that the tolerances are relative.
+        table = torch.cat([p.table(e) for p, e in zip(parts, excesses, strict=True)])
         scale = max(worst, 1e-6 * program.scales.spread * (not n_added))
-        result = _least_last_variable(table[:, :-1], table[:, -1] / scale)
-        if result is None:
-            break
-        step = torch.tensor(scale * result.x[:-1, None]).to(theta.device)
-        theta, s = theta + unflatten(step, theta.shape[1]), scale * result.fun
-        prices = torch.tensor(_refined(-result.ineqlin.marginals, table[:, :-1])).to(theta.device)
+        floor = torch.zeros_like(table[:1])  # s ≥ −1, in case it has no other.
+        floor[0, -2], floor[0, -1] = -1, scale
+        table = torch.cat([table, floor])
+        x, prices = least_last_variable(table[:, :-1], table[:, -1] / scale, program.settings)
+        theta = theta + unflatten(scale * x[:-1, None], theta.shape[1])
+        s, prices = scale * x[-1].item(), prices[:-1]
         shares = zip(parts, excesses, prices.split([len(p.held) for p in parts]), strict=True)
         duals = [part.dual(excess, share) for part, excess, share in shares] if s > 0 else None
         if not n_added:
             break
     return theta, duals
-
-
-def _refined(prices: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Remove what HiGHS's tolerances leave of the dual residual, by least relative change."""
-    prices, used = prices.clip(min=0), np.flatnonzero(prices > 0)
-    residual = prices[used] @ matrix[used]
-    residual[-1] = 0.0  # The prices keep their total.
-    change = np.linalg.lstsq(matrix[used].T * prices[used], residual, rcond=1e-13)[0]
-    prices[used] *= (1 - change).clip(min=0)
-    return prices
-
-
-def _least_last_variable(matrix: np.ndarray, limits: np.ndarray) -> OptimizeResult | None:
-    n_free = matrix.shape[1] - 1
-    cost, bounds = np.eye(n_free + 1)[-1], [(None, None)] * n_free + [(0, None)]
-    # On a degenerate grid of rows, HiGHS may give up at tight tolerances.
-    for method, options in [("highs-ds", TIGHT), ("highs-ds", {}), ("highs-ipm", {})]:
-        result = linprog(cost, matrix, limits, bounds=bounds, method=method, options=options)
-        if result.status == 0:
-            return result
-    return None

@@ -31,12 +31,14 @@ class Scales(NamedTuple):
     spread: float  # A typical distance between outputs.
     size: float  # A typical output, in the user's terms.
     unit: float  # A typical loss.
+    separable: bool  # The loss and its curvature may vanish together, as classes come apart.
     logits: bool  # Several logits: adding a constant to all of them changes nothing.
 
     @classmethod
     def of(cls, task: Task) -> "Scales":
         size = float(abs(task.baseline).max()) + task.spread
-        return cls(task.spread, size, task.unit, task.is_classification and task.n_outputs > 1)
+        classifies = task.is_classification
+        return cls(task.spread, size, task.unit, classifies, classifies and task.n_outputs > 1)
 
     @property
     def curvature(self) -> float:

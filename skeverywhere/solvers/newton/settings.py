@@ -15,7 +15,7 @@ class NewtonSettings:
     largest_copy: int = 2**22  # Entries of a design that is held whole: 32 MiB.
     largest_hessian: int = 2500  # Its side, in parameters. Beyond it, conjugate gradients.
     cheap_hessian: float = 4e6  # Multiplications below which it is rebuilt at every step.
-    most_simplex_parameters: int = 300  # Beyond it, Newton's method looks for conflicts.
+    most_lp_parameters: int = 1000  # Beyond it, Newton's method looks for conflicts.
 
     # The basis.
     lightest_weight: float = 1e-6  # Of the mean weight. Lighter rows are whitened as if so heavy.
@@ -61,6 +61,7 @@ class NewtonSettings:
     max_iter: int = 1000
     max_updates: int = 100
     max_updates_at_limit: int = 12  # Once rho can grow no more.
+    retry_steps: int = 50  # For a second solve, after one that rounding held back.
     patience: int = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
     finest_gap: float = 1e-14  # Rounding in the sum over the rows allows no less.
     largest_residual: float = 1e-10  # Of a lower bound, relative to the slopes that cancel in it.
@@ -74,7 +75,12 @@ class NewtonSettings:
     conflict_tol: float = 1e-7
     conflict_max_iter: int = 400
     conflict_work: float = 1e11  # Multiplications that a fit spends on tightening a proof.
-    max_simplex_rounds: int = 100
+    max_lp_rounds: int = 30  # Each holds more of the worst rows:
+    lp_rows_per_parameter: int = 4  # so many.
+    max_interior_steps: int = 60
+    interior_gap: float = 1e-13
+    interior_ridge: float = 1e-2
+    largest_limit: float = 1e7  # A looser inequality is tightened to this many worst excesses.
 
     # Screening.
     fewest_screened_rows: int = 30_000

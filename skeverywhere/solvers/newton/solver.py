@@ -128,12 +128,13 @@ def _solve_in(
     if is_stuck and not holds(problem, output_cache(function)):
         function = _best_between(problem, function, nearest_to_feasible())
         advice = advice if holds(problem, output_cache(function)) else NO_ROOM
-    elif (
-        is_stuck or outcome.ending is Ending.CERTIFIED
-    ) and complementarity > settings.tol * primal:
-        # The margin for rounding is a worst case, and here costs more than tol. Keep what it needs.
+    elif is_stuck or (
+        outcome.ending is Ending.CERTIFIED and complementarity > settings.tol * primal
+    ):
+        # The margin for rounding is a worst case, and a large ρ blurs the bound. Try without both.
         bare = replace(program, settings=replace(cache.settings, noise_factor=0.0))
-        again = minimize(bare, system, outcome.resume, settings.tol, cache.settings.suspect_steps)
+        resume = outcome.resume._replace(relative_rho=cache.settings.warm_relative_rho)
+        again = minimize(bare, system, resume, settings.tol, cache.settings.retry_steps)
         function = _best_between(problem, cache.function(again.theta), function)
         outcome = outcome._replace(proof=max(outcome.proof, again.proof, key=attrgetter("bound")))
     if is_stuck and not cache.basis.faithful:

@@ -177,7 +177,7 @@ class DirectSystem:
             if (active := point.active_hessian()) is not None:
                 n_active += self._add_active_rows(hessian, program.designs[part.source], active)
         natural = program.scales.curvature
-        if program.scales.logits:  # On separable classes, the curvature vanishes with the loss.
+        if program.scales.separable:
             natural *= min(1e3 * iterate.progress.primal + 1e-12, 1.0)
         factor = self._factorize(program.group.sum(hessian).add_(self._penalty), natural)
         step = unflatten(torch.cholesky_solve(flatten(gradient), factor).neg_(), self._n_outputs)
