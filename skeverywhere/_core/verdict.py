@@ -1,0 +1,77 @@
+"""What is known of a requirement on a whole domain."""
+
+import html
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+COLOURS = {"proved": "#2a9d4b", "searched": "#e08a00", "refuted": "#d62728"}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Verdict:
+    """Whether a requirement holds on a whole domain. :func:`verify` returns one.
+
+    Attributes
+    ----------
+    status : {"proved", "refuted", "searched"}
+        "proved": it holds at every point, with the rounding of the proof accounted for.
+        "refuted": `rows` show that it fails. "searched": there is no proof, and no failure was
+        found beyond what rounding can explain.
+    rows : DataFrame, ndarray or None
+        If refuted, one, two or three raw rows on which the model shows the failure. They differ
+        only in the requirement's column, which rises.
+    worst : float
+        The least favourable value found: a prediction or a probability for :class:`Bounded`, a
+        second derivative for :class:`Convex` and :class:`Concave`, and otherwise a slope. It is
+        not a bound. NaN if there was nothing to measure.
+    n_evaluations : int
+        The number of rows on which the model was evaluated.
+    reason : str
+        If searched, what blocked a proof and what would allow one. If refuted, what `rows` show.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Bounded
+    >>> from skeverywhere.verification import verify
+    >>> model = LinearRegression().fit([[0], [1]], [3, 1])
+    >>> verify(model, Bounded(lower=0), Box({0: (0, 2)}))
+    refuted: the prediction is -1 at one row, below 0
+    """
+
+    status: Literal["proved", "refuted", "searched"]
+    rows: Any
+    worst: float
+    n_evaluations: int
+    reason: str = ""
+
+    def __repr__(self) -> str:
+        if self.status == "refuted":
+            return f"refuted: {self.reason}"
+        if self.status == "proved":
+            return "proved on the whole domain" + (f": {self.reason}" if self.reason else "")
+        found = f"no counterexample in {self.n_evaluations:,} evaluations"
+        return f"searched, not proved: {found}. {self.reason}".rstrip()
+
+    def _content(self) -> tuple[Any, ...]:
+        # As text, since a NaN must equal itself after a round trip through pickle.
+        rows = None if self.rows is None else np.asarray(self.rows).tolist()
+        return self.status, repr(rows), repr(self.worst), self.n_evaluations, self.reason
+
+    def __eq__(self, other: object) -> bool:
+        return self._content() == other._content() if isinstance(other, Verdict) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._content())
+
+    def _repr_html_(self) -> str:
+        style = f"border-left:4px solid {COLOURS[self.status]};padding:.3em .8em"
+        rows = "" if self.rows is None else f"<pre>{html.escape(str(self.rows))}</pre>"
+        # The classes keep MathJax away from dollar signs in users' names.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">'
+            f"<strong>{html.escape(repr(self))}</strong>{rows}</div>"
+        )

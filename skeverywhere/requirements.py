@@ -1,0 +1,335 @@
+"""Requirements that must hold at every point of a domain."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import expit, logit
+from sklearn.base import BaseEstimator
+
+from skeverywhere._core.domain import Domain
+from skeverywhere.domains.claim import Claim
+
+__all__ = ["Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
+
+EPS = float(np.finfo(np.float64).eps)
+
+
+class Requirement(BaseEstimator, ABC):
+    """A range for a derivative of the model, at every point of the domain."""
+
+    _order: ClassVar[int]
+    column: Any
+    label: Any
+
+    @abstractmethod
+    def _range(self) -> tuple[float, float]:
+        """Return the checked range, in the user's units. An absent end is infinite."""
+
+    def _claims(self, domain: Domain, labels: Sequence[Any], n_outputs: int) -> list[Claim]:
+        """State the requirement for a model with these classes, or none, and outputs."""
+        return [claim for _, claim in self._signed_claims(domain, labels, n_outputs)]
+
+    def _signed_claims(
+        self, domain: Domain, labels: Sequence[Any], n_outputs: int
+    ) -> list[tuple[int, Claim]]:
+        """Return each claim after its side of the range: −1 for the lower, and 1 for the upper."""
+        lower, upper = self._limits(labels)
+        directions = self._directions(list(labels), n_outputs)
+        axis = self._axis(domain) if self._order else None
+        if axis is not None:
+            along = domain.axes[axis]
+            if along.low == along.high or (along.levels and len(along.levels) <= self._order):
+                return []
+        return [
+            (sign, Claim(sign * weights + 0.0, axis, self._order, sign * limit + 0.0))
+            for sign, limit in ((-1, lower), (1, upper))
+            if math.isfinite(limit)
+            for weights in directions
+        ]
+
+    def _limits(self, labels: Sequence[Any]) -> tuple[float, float]:
+        """Return the range in the units of the model's outputs."""
+        return self._range()
+
+    def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
+        """Convert from the units of the model's outputs."""
+        return value
+
+    def _axis(self, domain: Domain) -> int:
+        j = domain.axis(self.column)
+        if not domain.axes[j].ordered:
+            raise ValueError(
+                f"{type(self).__name__} needs a column with an order, and the labels of "
+                f"{domain.axes[j].key!r} have none. Make it an ordered categorical (in pandas, "
+                "CategoricalDtype(categories, ordered=True); in polars, an Enum), or numbers."
+            )
+        return j
+
+    def _label_position(self, labels: list[Any]) -> int:
+        if self.label is None and len(labels) == 2:
+            return 1
+        if self.label not in labels:
+            raise ValueError(
+                f"{type(self).__name__} needs the class that it is about: pass label=, one of "
+                f"{labels}; got {self.label!r}."
+            )
+        return labels.index(self.label)
+
+    def _directions(self, labels: list[Any], n_outputs: int) -> np.ndarray:
+        """Return the combinations of outputs that the range applies to, one in each row."""
+        outputs = np.eye(n_outputs)
+        if not labels:
+            if self.label is not None:
+                raise ValueError(f"In regression, {type(self).__name__} takes no label.")
+            return outputs
+        k = self._label_position(labels)
+        if n_outputs == 1:
+            return outputs if k else -outputs
+        return outputs[k] - np.delete(outputs, k, axis=0)
+
+
+class _Sign(Requirement):
+    """A derivative along a column keeps one sign."""
+
+    _sign: ClassVar[int]
+
+    def __init__(self, column: Any, *, label: Any = None) -> None:
+        self.column = column
+        self.label = label
+
+    def _range(self) -> tuple[float, float]:
+        return (0.0, math.inf) if self._sign > 0 else (-math.inf, 0.0)
+
+
+class Increasing(_Sign):
+    """Require that f never falls along a column, whatever the other columns hold.
+
+    f is the prediction before any link, such as a logit; with several targets, each of them.
+    Nothing is required where the column itself is missing.
+
+    Parameters
+    ----------
+    column : str or int
+        The name or position of a raw column of numbers, booleans or ordered categories.
+    label : class label, default=None
+        The class whose probability must not fall; with two classes, the second by default. With
+        more, f is the lead of its logit over each other class's, as in :class:`Monotonic`.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Increasing
+    >>> from skeverywhere.verification import verify
+    >>> model = LinearRegression().fit([[0], [1]], [3, 1])
+    >>> verify(model, Increasing(0), Box({0: (0, 1)})).status
+    'refuted'
+    """
+
+    _order, _sign = 1, 1
+
+
+class Decreasing(_Sign):
+    """Require that f never rises along a column, whatever the other columns hold.
+
+    Parameters
+    ----------
+    column : str or int
+        As in :class:`Increasing`, which also says what f is.
+    label : class label, default=None
+        The class whose probability must not rise, as in :class:`Increasing`.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Decreasing
+    >>> from skeverywhere.verification import verify
+    >>> model = LinearRegression().fit([[0], [1]], [1, 3])
+    >>> round(verify(model, Decreasing(0), Box({0: (0, 1)})).worst, 6)
+    2.0
+    """
+
+    _order, _sign = 1, -1
+
+
+class Convex(_Sign):
+    """Require that f is convex along a column, whatever the other columns hold.
+
+    This says nothing of directions that change several columns at once.
+
+    Parameters
+    ----------
+    column : str or int
+        As in :class:`Increasing`, which also says what f is. Neighbouring categories of the
+        domain are one unit apart.
+    label : class label, default=None
+        The class that f is about, as in :class:`Increasing`.
+
+    Examples
+    --------
+    >>> from sklearn.svm import SVR
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Convex
+    >>> from skeverywhere.verification import verify
+    >>> hill = SVR().fit([[0], [1], [2]], [0, 1, 0])
+    >>> verify(hill, Convex(0), Box({0: (0, 2)})).rows.shape
+    (3, 1)
+    """
+
+    _order, _sign = 2, 1
+
+
+class Concave(_Sign):
+    """Require that f is concave along a column, whatever the other columns hold.
+
+    Parameters
+    ----------
+    column : str or int
+        As in :class:`Convex`.
+    label : class label, default=None
+        The class that f is about, as in :class:`Increasing`.
+
+    Examples
+    --------
+    >>> from sklearn.svm import SVR
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Concave
+    >>> from skeverywhere.verification import verify
+    >>> valley = SVR().fit([[0], [1], [2]], [1, 0, 1])
+    >>> verify(valley, Concave(0), Box({0: (0, 2)})).status
+    'refuted'
+    """
+
+    _order, _sign = 2, -1
+
+
+class Slope(Requirement):
+    """Require lower ≤ ∂f/∂column ≤ upper, whatever the other columns hold.
+
+    Parameters
+    ----------
+    column : str or int
+        As in :class:`Increasing`, which also says what f is. Neighbouring categories of the
+        domain are one unit apart.
+    lower, upper : float, default=None
+        The range, in units of f for one raw unit of the column. At least one is needed.
+    label : class label, default=None
+        The class that f is about, as in :class:`Increasing`.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Slope
+    >>> from skeverywhere.verification import verify
+    >>> model = LinearRegression().fit([[0], [1]], [1, 3])
+    >>> verify(model, Slope(0, upper=1.5), Box({0: (0, 1)}))
+    refuted: the slope along column 0 is 2 between ... and ..., above 1.5
+    """
+
+    _order = 1
+
+    def __init__(
+        self,
+        column: Any,
+        lower: float | None = None,
+        upper: float | None = None,
+        *,
+        label: Any = None,
+    ) -> None:
+        self.column = column
+        self.lower = lower
+        self.upper = upper
+        self.label = label
+
+    def _range(self) -> tuple[float, float]:
+        return _checked_range("Slope", self.lower, self.upper)
+
+
+class Bounded(Requirement):
+    """Require lower ≤ prediction ≤ upper; for a classifier, on the probability of a class.
+
+    Parameters
+    ----------
+    lower, upper : float, default=None
+        The range. At least one is needed. With several targets, it applies to each.
+    label : class label, default=None
+        The class whose probability is bounded; with two classes, the second by default. A fit
+        takes two classes only. With more, :func:`verify` searches every class by default.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Bounded
+    >>> from skeverywhere.verification import verify
+    >>> model = LinearRegression().fit([[0], [1]], [3, 1])
+    >>> verify(model, Bounded(lower=0), Box({0: (0, 2)})).rows
+    array([[2.]])
+    """
+
+    _order = 0
+
+    def __init__(
+        self, lower: float | None = None, upper: float | None = None, *, label: Any = None
+    ) -> None:
+        self.lower = lower
+        self.upper = upper
+        self.label = label
+
+    def _range(self) -> tuple[float, float]:
+        return _checked_range("Bounded", self.lower, self.upper)
+
+    def _probabilities(self) -> tuple[float, float]:
+        lower, upper = self._range()
+        if any(math.isfinite(end) and not 0 <= end <= 1 for end in (lower, upper)):
+            raise ValueError(f"For a classifier, {self!r} needs probabilities, from 0 to 1.")
+        return max(lower, 0.0), min(upper, 1.0)
+
+    def _limits(self, labels: Sequence[Any]) -> tuple[float, float]:
+        if not len(labels):
+            return self._range()
+        if len(labels) > 2:
+            raise ValueError(
+                "With more than two classes, a fit cannot impose Bounded. Fit one class against "
+                "the rest, or search the fitted model's probabilities with verify."
+            )
+        lower, upper = self._probabilities()
+        low = _inner_logit(lower, 1) if lower > 0 else -math.inf
+        high = _inner_logit(upper, -1) if upper < 1 else math.inf
+        if not low < high:
+            raise ValueError(f"{self!r} leaves no room for a probability. Widen the range.")
+        return low, high
+
+    def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
+        return float(expit(value)) if len(labels) else value
+
+
+def _inner_logit(probability: float, inwards: int) -> float:
+    """Return a logit so far inside that its probability complies, however that is rounded."""
+    if not 0 < probability < 1:
+        return inwards * math.inf
+    # The exponential of a rounded log probability has a relative error that grows with the log.
+    margin = 16 * EPS * (1 - math.log(probability))
+    value = float(logit(min(probability * (1 + inwards * margin), 1.0)))
+    return value + inwards * 16 * EPS * (1 + abs(value))
+
+
+def _checked_range(name: str, lower: Any, upper: Any) -> tuple[float, float]:
+    ends = []
+    for side, end, absent in (("lower", lower, -math.inf), ("upper", upper, math.inf)):
+        end = absent if end is None else end
+        is_number = isinstance(end, Real) and not isinstance(end, bool)
+        if not is_number or not (math.isfinite(end) or end == absent):
+            raise ValueError(f"{side} of {name} must be a finite number or None; got {end!r}.")
+        ends.append(float(end))
+    if not any(map(math.isfinite, ends)):
+        raise ValueError(f"{name} needs lower, upper or both.")
+    if ends[0] > ends[1]:
+        raise ValueError(f"{name} has lower={lower!r} above upper={upper!r}.")
+    return ends[0], ends[1]
