@@ -1,0 +1,216 @@
+"""Checks a requirement on a whole domain, for any fitted estimator."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from skeverywhere._core.checks import check_count
+from skeverywhere._core.domain import Domain
+from skeverywhere._core.unwrap import innermost, is_constrained
+from skeverywhere._core.verdict import Verdict
+from skeverywhere.box import Box
+from skeverywhere.domains.claim import Attempt, Claim
+from skeverywhere.domains.judge import judge
+from skeverywhere.domains.search import Enclose, Evaluate
+from skeverywhere.requirements import Bounded, Requirement
+
+__all__ = ["verify"]
+
+MAX_EVALUATIONS = 50_000
+TINY = float(np.finfo(np.float64).tiny)
+BLACK_BOX = (
+    "The model is a black box, which can be searched but not proved. For a proof, fit a "
+    "skeverywhere estimator with the requirement among its constraints."
+)
+
+
+class Subject(NamedTuple):
+    """An estimator as a function on the points of a domain, and the requirement on its outputs."""
+
+    requirement: Requirement
+    domain: Domain
+    labels: list[Any]  # Empty unless the outputs are logits.
+    n_outputs: int
+    evaluate: Evaluate
+    method: str  # Of the estimator, which gives the outputs.
+    enclose: Enclose | None = None
+
+
+def verify(
+    estimator: Any,
+    constraint: Requirement,
+    domain: Box | None = None,
+    *,
+    max_evaluations: int | None = None,
+    random_state: Any = 0,
+) -> Verdict:
+    """Prove a requirement on a whole domain, or search for rows that refute it.
+
+    f is a regressor's `predict`. For a classifier it is `decision_function`, or else the log of
+    `predict_proba`; :class:`Bounded` is on the probability. A black box is never "proved".
+
+    Parameters
+    ----------
+    estimator : estimator
+        Any fitted regressor or classifier, Pipeline or search.
+    constraint : Increasing, Decreasing, Slope, Convex, Concave or Bounded
+        The requirement, on the raw columns that `estimator` takes.
+    domain : Box, default=None
+        Where it must hold. None takes the estimator's `domain_`, which also fills the columns
+        that a box does not name. Without one, the box must name them all. :meth:`Box.from_rows`
+        does, and keeps the dtypes that some estimators insist on.
+    max_evaluations : int, default=None
+        The most rows to predict, at least 100. None means 50,000.
+    random_state : int, RandomState or None, default=0
+        The seed of the search.
+
+    Returns
+    -------
+    Verdict
+        "proved", "refuted" with the rows that show it, or "searched".
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.tree import DecisionTreeRegressor
+    >>> from skeverywhere.box import Box
+    >>> from skeverywhere.requirements import Increasing
+    >>> from skeverywhere.verification import verify
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> tree = DecisionTreeRegressor(random_state=0).fit(X, y)
+    >>> verdict = verify(tree, Increasing("bmi"), Box.from_rows(X))
+    >>> verdict
+    refuted: the slope along column 'bmi' is ... between ... and ..., below 0
+    >>> lighter, heavier = tree.predict(verdict.rows)
+    >>> bool(heavier < lighter)
+    True
+    """
+    budget = MAX_EVALUATIONS if max_evaluations is None else max_evaluations
+    budget = check_count("max_evaluations", budget, minimum=100)
+    rng = np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
+    subject = subject_of(estimator, constraint, domain)
+    verdict, _ = judge(
+        subject.requirement,
+        subject.domain,
+        subject.labels,
+        subject.n_outputs,
+        subject.evaluate,
+        _prover(estimator, subject),
+        budget - 1,  # One row went to count the outputs.
+        rng,
+        enclose=subject.enclose,
+        quantity="probability" if subject.method == "predict_proba" else None,
+    )
+    if verdict.status == "proved" and not is_constrained(estimator):
+        reason = f"The domain leaves {constraint!r} nothing to compare. {BLACK_BOX}"
+        verdict = replace(verdict, status="searched", reason=reason)
+    return replace(verdict, n_evaluations=verdict.n_evaluations + 1)
+
+
+def _prover(estimator: Any, subject: Subject) -> Callable[[Claim], Attempt]:
+    """Choose how to prove claims about the outputs of `subject.method`."""
+    return lambda claim: Attempt(False, np.empty((0, len(subject.domain.axes))), BLACK_BOX)
+
+
+def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
+    """Find the domain, and the outputs of the estimator that the requirement is about."""
+    if not isinstance(requirement, Requirement):
+        raise TypeError(
+            "constraint must be a requirement on a domain: Increasing, Decreasing, Slope, Convex, "
+            f"Concave or Bounded; got {requirement!r}."
+        )
+    if isinstance(estimator, BaseEstimator):
+        check_is_fitted(estimator)
+    domain, labels = _domain(estimator, box), _labels(estimator)
+    method = _method(estimator, requirement, labels)
+
+    def call(points: np.ndarray) -> np.ndarray:
+        return np.asarray(getattr(estimator, method)(domain.rows(points))).reshape(len(points), -1)
+
+    try:
+        first = call(domain.low[None])
+    except Exception as error:
+        error.add_note(
+            f"This came from {method} on a row of the domain. Box.from_rows(X) keeps the dtypes of "
+            "X, and a column of integer codes needs a set, since an interval holds fractions."
+        )
+        raise
+    if first.dtype.kind not in "biuf":
+        raise TypeError(f"{method} must return numbers; got dtype {first.dtype}.")
+    subject = Subject(requirement, domain, labels, first.shape[1], call, method)
+    if method != "predict_proba":
+        return subject
+    if isinstance(requirement, Bounded):
+        requirement._probabilities()
+        every = requirement.label is None and len(labels) > 2
+        chosen = list(range(len(labels))) if every else [requirement._label_position(labels)]
+        plain = Bounded(requirement.lower, requirement.upper)
+        return Subject(plain, domain, [], len(chosen), lambda p: call(p)[:, chosen], method)
+    # Probabilities are rounded absolutely, so the log of a small one is known only roughly.
+    error_bound = 64 * float(np.finfo(first.dtype if first.dtype.kind == "f" else float).eps)
+
+    def enclose(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lowest = np.exp(logs) - error_bound
+        return np.where(lowest > 0, _log(lowest), -1e100), _log(np.exp(logs) + error_bound)
+
+    return subject._replace(evaluate=lambda points: _log(call(points)), enclose=enclose)
+
+
+def _log(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(probabilities.astype(np.float64), TINY))
+
+
+def _labels(estimator: Any) -> list[Any]:
+    classes = getattr(estimator, "classes_", None)
+    if classes is None:
+        return []
+    if np.ndim(classes[0]) or len(classes) < 2:
+        raise ValueError("A classifier must have one target, with at least two classes.")
+    return np.asarray(classes).tolist()
+
+
+def _method(estimator: Any, requirement: Requirement, labels: list[Any]) -> str:
+    """Name the method that gives f."""
+    pairwise = getattr(innermost(estimator)[1], "decision_function_shape", None) == "ovo"
+    methods = ["decision_function", "predict_proba"] if labels else ["predict"]
+    if labels and isinstance(requirement, Bounded):
+        # Only of our own two-class estimators is the decision known to be the probability's logit.
+        methods = methods if is_constrained(estimator) and len(labels) == 2 else methods[1:]
+    elif pairwise and len(labels) > 2:
+        raise ValueError("f needs a score for each class. Set decision_function_shape='ovr'.")
+    for method in methods:
+        if hasattr(estimator, method):
+            return method
+    raise TypeError(
+        f"{requirement!r} needs an estimator with {' or '.join(methods)}, which "
+        f"{type(estimator).__name__} lacks."
+    )
+
+
+def _domain(estimator: Any, box: Box | None) -> Domain:
+    if box is not None and not isinstance(box, Box):
+        raise TypeError(
+            f"domain must be a Box or None; got {type(box).__name__}. Use Box({{...}}) for a dict, "
+            "and Box.from_rows(X) for rows."
+        )
+    transformers, inner = innermost(estimator)
+    fitted = None if transformers else getattr(inner, "domain_", None)
+    if isinstance(fitted, Box):
+        return fitted._domain if box is None else box._over(fitted._domain)
+    if box is None:
+        why = "has no domain_"
+        if transformers and hasattr(inner, "domain_"):
+            why = "has a domain_ only in the columns that its transformers make"
+        raise ValueError(f"The estimator {why}. Pass domain=, such as Box.from_rows(X).")
+    names = getattr(estimator, "feature_names_in_", None)
+    if names is None:
+        return box._to_domain(getattr(estimator, "n_features_in_", None))
+    # LightGBM reports names with underscores for spaces.
+    keys = box._domain.keys
+    spelled = {key.replace(" ", "_"): key for key in keys if isinstance(key, str)}
+    return box._to_domain([name if name in keys else spelled.get(name, name) for name in names])
