@@ -1,0 +1,137 @@
+"""The choice of each effect's penalty, by the marginal likelihood of the unconstrained fit.
+
+The fixed point is that of MacKay and of Fellner and Schall. Classes are fitted one against the
+rest, by reweighted least squares. Every regression loss is treated as the squared error, whose
+penalties are then converted to its units.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.linalg import lapack
+from scipy.special import expit, logit
+
+from skeverywhere._core.problem import Problem
+from skeverywhere._core.rows import blocks
+from skeverywhere.models.spline.features import SplineFeatures
+
+N_NEWTON_STEPS = 8
+N_UPDATES = 30
+TOLERANCE = 0.05  # On the logarithms of the penalties.
+POOLING = 1.0  # Degrees of freedom with which an effect leans towards those of its order.
+LIMITS = (1e-11, 1e2)  # Of a penalty, against the variance of its effect's features.
+
+
+class Smoothing(NamedTuple):
+    """The penalties, and the fit's residuals and curvatures in units of the noise."""
+
+    penalties: np.ndarray  # (n_effects,)
+    residuals: np.ndarray  # (n_rows, n_outputs): the log likelihood's gradient in the outputs.
+    curvatures: np.ndarray  # (n_rows, n_outputs)
+    n_rows: float  # Counting copies.
+
+
+def choose_smoothing(features: SplineFeatures, problem: Problem) -> Smoothing:
+    """Return the penalties for features whose scales are all 1."""
+    design, weight = features(problem.train).data, problem.weight.numpy()
+    # Weights count as copies, unless they are so small that they must be shares.
+    n_rows = max(len(weight), 0 if problem.sample_weight is None else problem.sample_weight.sum())
+    fit = _fit_classes if problem.task.is_classification else _fit_numbers
+    return fit(_Evidence(features, design, weight, n_rows), problem)
+
+
+class _Evidence:
+    """Penalised least squares on fixed features, and the penalties that it has reached."""
+
+    def __init__(
+        self, features: SplineFeatures, design: np.ndarray, weight: np.ndarray, n_rows: float
+    ) -> None:
+        self.design, self.weight, self.n_rows = design, weight, n_rows
+        self._sizes = [effect.size for effect in features.effects]
+        self._starts = [span.start for span in features.spans]
+        self._orders = np.array([len(effect.inputs) for effect in features.effects])
+        variances = self._by_effect(np.einsum("i,ij,ij->j", weight, design, design))
+        self._variances = np.where(variances > 1e-12, variances, 1.0)
+        self.penalties = self._variances * 10.0 ** (self._orders - 1) / n_rows
+
+    def _by_effect(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values, self._starts)
+
+    def gram(self, weight: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        gram = np.zeros((len(mean), len(mean)))
+        for block in blocks(*self.design.shape):
+            rows = (self.design[block] - mean) * np.sqrt(weight[block, None])
+            gram += rows.T @ rows
+        return gram
+
+    def solve(self, gram: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the coefficients, and the degrees of freedom that each effect uses."""
+        ridge = np.repeat(self.penalties, self._sizes)
+        root = lapack.dtrtri(np.linalg.cholesky(gram + np.diag(ridge)), lower=True)[0]
+        freedom = self._by_effect(1 - ridge * np.einsum("ij,ij->j", root, root))
+        return root.T @ (root @ moments), freedom.clip(min=0)
+
+    def update(self, coef: np.ndarray, freedom: np.ndarray, noise: float) -> bool:
+        """Move the penalties towards the most likely ones, and say whether they had settled."""
+        signal = self._by_effect(np.square(coef).mean(axis=1)) * self._variances
+        pooled = np.bincount(self._orders, signal)[self._orders] / (
+            np.bincount(self._orders, freedom)[self._orders] + 1e-12
+        )
+        prior = (signal + POOLING * pooled) / (freedom + POOLING)
+        relative = np.clip(noise / self.n_rows / (prior + 1e-100), *LIMITS)
+        previous, self.penalties = self.penalties, relative * self._variances
+        return bool(abs(np.log(self.penalties / previous)).max() < TOLERANCE)
+
+
+def _fit_numbers(evidence: _Evidence, problem: Problem) -> Smoothing:
+    design, weight, n_rows = evidence.design, evidence.weight, evidence.n_rows
+    task, target = problem.task, problem.y.reshape(len(design), -1)
+    y, mean = (target - weight @ target) / task.spread, weight @ design
+    gram, moments = evidence.gram(weight, mean), design.T @ (weight[:, None] * y)
+    for _ in range(N_UPDATES):
+        coef, freedom = evidence.solve(gram, moments)
+        residuals = y - design @ coef + mean @ coef
+        square = float(weight @ np.square(residuals).mean(axis=1))
+        noise = max(square * n_rows / max(n_rows - 1 - freedom.sum(), 0.5), 1e-24)
+        if evidence.update(coef, freedom, noise):
+            break
+    # The loss per squared error, at errors of the size that the fit leaves.
+    exact = torch.tensor(target)
+    error = task.spread * max(noise, 1e-8) ** 0.5
+    losses = [task.loss.value(exact + shift, exact).numpy(force=True) for shift in (-error, error)]
+    excess = np.mean(losses, axis=0) - task.loss.value(exact, exact).numpy(force=True)
+    rate = float(weight @ excess) / (error**2 * y.shape[1])
+    counts = n_rows / noise * weight[:, None]
+    return Smoothing(
+        evidence.penalties * (rate if 0 < rate < np.inf else task.unit / task.spread**2),
+        counts * residuals,
+        np.broadcast_to(counts, y.shape),
+        n_rows,
+    )
+
+
+def _fit_classes(evidence: _Evidence, problem: Problem) -> Smoothing:
+    design, weight = evidence.design, evidence.weight[:, None]
+    y = problem.y[:, None] == np.arange(len(problem.task.labels))[-problem.task.n_outputs :]
+    z = logit(0.1 + 0.8 * y)
+    for _ in range(N_NEWTON_STEPS):
+        p = expit(z)
+        # The floor keeps the steps short where classes separate.
+        curvatures = weight * np.maximum(p * (1 - p), 1e-3)
+        pulls = curvatures * z + weight * (y - p)
+        offsets = pulls.sum(axis=0) / curvatures.sum(axis=0)
+        means = (curvatures / curvatures.sum(axis=0)).T @ design
+        grams = list(map(evidence.gram, curvatures.T, means))
+        moments = (pulls - curvatures * offsets).T @ design
+        solutions = list(map(evidence.solve, grams, moments))
+        coef, freedom = (np.column_stack(parts) for parts in zip(*solutions, strict=True))
+        previous, z = z, design @ coef + offsets - (means * coef.T).sum(axis=1)
+        settled = evidence.update(coef, freedom.mean(axis=1), 1.0)
+        if settled and (curvatures * (z - previous) ** 2).sum() < 1e-3:
+            break
+    p, counts = expit(z), evidence.n_rows * weight
+    # The log loss is half the deviance.
+    return Smoothing(
+        evidence.penalties / 2, counts * (y - p), counts * p * (1 - p), evidence.n_rows
+    )
