@@ -1,0 +1,154 @@
+"""Polynomials, as linear models on products of Chebyshev polynomials."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from skeverywhere._core.checks import check_count
+from skeverywhere._core.domain import Domain
+from skeverywhere._core.problem import Problem
+from skeverywhere._core.rows import DenseRows, Rows, blocks
+from skeverywhere.models.kernel import LARGEST_FEATURE_MATRIX
+from skeverywhere.models.linear import Linear
+
+LARGEST_N_TERMS = 10_000
+
+
+def list_exponents(largest: Sequence[int], degree: int) -> np.ndarray:
+    """Return the exponents up to a total degree and to each axis's `largest`, lowest first."""
+    terms: list[tuple[int, ...]] = [()]  # Each is the sorted axes of its factors.
+    for term in terms:
+        if len(term) < degree:
+            axes = range(term[-1] if term else 0, len(largest))
+            terms.extend((*term, axis) for axis in axes if term.count(axis) < largest[axis])
+    counts = [np.bincount(np.array(term, dtype=int), minlength=len(largest)) for term in terms]
+    return np.array(counts, dtype=np.int32)
+
+
+def chebyshev_products(points: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    """Return the product of T_exponent(coordinate) over the axes, of shape (n_terms, n_points)."""
+    terms, axes = np.nonzero(exponents)
+    table = np.ones((exponents.max(initial=1) + 1, *points.T.shape))
+    table[1] = points.T
+    for n in range(2, len(table)):
+        table[n] = 2 * table[1] * table[n - 1] - table[n - 2]
+    # A term has few factors, however many axes there are: take every term's first, then its second.
+    ranks = np.arange(len(terms)) - np.searchsorted(terms, terms)
+    products = np.ones((len(exponents), len(points)))
+    for rank in range(ranks.max(initial=-1) + 1):
+        term, axis = terms[ranks == rank], axes[ranks == rank]
+        products[term] *= table[exponents[term, axis], axis]
+    return products
+
+
+@dataclass(frozen=True, eq=False)
+class ChebyshevFeatures:
+    """Products of Chebyshev polynomials in (x − center)/scale, which is in [−1, 1] on a domain."""
+
+    center: np.ndarray  # (n_inputs,)
+    scale: np.ndarray  # (n_inputs,)
+    exponents: np.ndarray  # (n_features, n_inputs)
+
+    def __call__(self, rows: Rows) -> Rows:
+        if not np.isfinite(rows.data).all():
+            raise ValueError(
+                "Polynomial needs finite numbers, but X contains NaN or infinity. Fill in missing "
+                "values with preprocessor=SimpleImputer(), or use Spline, which takes them."
+            )
+        features = np.empty((len(rows), len(self.exponents)))
+        for block in blocks(len(rows), 4 * len(self.exponents)):
+            points = (rows.data[block] - self.center) / self.scale
+            features[block] = chebyshev_products(points, self.exponents).T
+        return DenseRows(features)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ChebyshevFeatures) and all(
+            np.array_equal(getattr(self, name), getattr(other, name))
+            for name in ("center", "scale", "exponents")
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.exponents.shape)
+
+
+class Polynomial(Linear):
+    """A polynomial in the columns, with no penalty.
+
+    Its terms are products of Chebyshev polynomials on the domain, so a high degree or a large
+    offset costs no accuracy, and the columns need no scaling. A constant column gets no terms, and
+    one that the domain limits to k values gets powers up to k − 1.
+
+    Parameters
+    ----------
+    degree : int, default=3
+        The largest total degree of a term.
+
+    See Also
+    --------
+    Spline : An additive model, which also takes categories and missing values.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skeverywhere import PointwiseConstrainedRegressor
+    >>> X = np.linspace(0, 3, 50)[:, None]
+    >>> model = PointwiseConstrainedRegressor(1e-3, np.inf, model=Polynomial(degree=5))
+    >>> model.fit(X, np.sin(X[:, 0])).certificate_.feasible
+    True
+    """
+
+    _accepts_sparse = False
+    _reads_domain = True
+    _alpha = 0.0
+    _ignores = ("alpha",)
+    _when_infeasible = " A higher degree gives a more flexible polynomial."
+
+    def __init__(self, degree: int = 3) -> None:
+        self.degree = degree
+
+    def _validate(self) -> None:
+        check_count("degree", self.degree)
+
+    def _fit_features(self, problem: Problem, seed: int) -> ChebyshevFeatures:
+        assert problem.domain is not None
+        largest = self._largest_exponents(problem.domain)
+        self._check_size(largest, sum(map(len, problem.views)))
+        exponents = list_exponents(largest, self.degree)
+        if problem.intercept and len(exponents) > 1:
+            exponents = exponents[1:]
+        low, high = np.array([(axis.low, axis.high) for axis in problem.domain.axes]).T / 2
+        return ChebyshevFeatures(low + high, np.where(high > low, high - low, 1.0), exponents)
+
+    def _largest_exponents(self, domain: Domain) -> list[int]:
+        largest = []
+        for axis in domain.axes:
+            if axis.labels is not None or axis.missing:
+                fault, step = (
+                    ("missing values (NaN)", "SimpleImputer")
+                    if axis.labels is None
+                    else ("categories", "OneHotEncoder")
+                )
+                raise ValueError(
+                    f"Polynomial needs numbers, but column {axis.key!r} has {fault}. Pass a "
+                    f"preprocessor= with a {step} for it, or use Spline, which takes them."
+                )
+            if not np.isfinite([axis.low, axis.high]).all():
+                raise ValueError(
+                    f"Column {axis.key!r} contains infinity. Clip it, or drop the row."
+                )
+            degree = self.degree if axis.levels is None else min(self.degree, len(axis.levels) - 1)
+            largest.append(int(degree) if axis.high > axis.low else 0)
+        return largest
+
+    def _check_size(self, largest: list[int], n_rows: int) -> None:
+        allowed = min(LARGEST_N_TERMS, LARGEST_FEATURE_MATRIX // n_rows)
+        counts = np.ones(1)  # Of the terms of each total degree, in the axes so far.
+        for exponent in largest:
+            counts = np.convolve(counts, np.ones(min(exponent, allowed) + 1))[: self.degree + 1]
+            if counts.sum() > allowed:
+                raise ValueError(
+                    f"A polynomial of degree {self.degree} in {len(largest):,} columns has more "
+                    f"than {allowed:,} terms, too many to fit to {n_rows:,} rows. Lower the "
+                    "degree, pass fewer columns, or use Spline or Kernel."
+                )

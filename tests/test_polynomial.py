@@ -1,0 +1,78 @@
+"""The polynomial model, against least squares on scikit-learn's monomials."""
+
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LinearRegression
+from sklearn.preprocessing import PolynomialFeatures
+
+from skeverywhere import PointwiseConstrainedRegressor
+from skeverywhere._core.domain import Axis, Domain
+from skeverywhere.models.polynomial import Polynomial
+
+
+def fit(X, y, degree=3, **parameters):
+    return PointwiseConstrainedRegressor(None, model=Polynomial(degree), **parameters).fit(X, y)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize(("n_columns", "degree"), [(1, 1), (2, 6), (5, 3)])
+def test_it_is_least_squares_on_the_monomials(n_columns, degree, fit_intercept):
+    rng = np.random.default_rng(0)
+    X, new = rng.uniform(-1, 2, (2, 3000, n_columns))
+    y = np.sin(X.sum(axis=1)) + rng.normal(size=len(X))
+    monomials = PolynomialFeatures(degree).fit(X)
+    expected = LinearRegression(tol=0).fit(monomials.transform(X), y)
+    model = fit(X, y, degree, fit_intercept=fit_intercept)
+    assert model.model_.coef.shape[1] == monomials.n_output_features_ - fit_intercept
+    assert_allclose(model.predict(new), expected.predict(monomials.transform(new)), atol=1e-7)
+
+
+def test_a_high_degree_and_a_large_offset_cost_no_accuracy():
+    X = 1e9 + np.linspace(0, 4, 400)[:, None]
+    y = np.sin(2 * (X[:, 0] - 1e9))
+    assert_allclose(fit(X, y, degree=20).predict(X), y, atol=1e-9)
+
+
+def test_a_column_gets_no_more_powers_than_its_values_tell_apart():
+    axes = (Axis(0, 0.0, 1.0), Axis(1, 2.0, 2.0), Axis(2, 0.0, 5.0, (0.0, 1.0, 5.0)))
+    problem = SimpleNamespace(domain=Domain(axes), views=[range(10)], intercept=True)
+    assert Polynomial(4)._fit_features(problem, 0).exponents.max(axis=0).tolist() == [4, 0, 2]
+
+
+def test_constant_columns_alone_give_the_mean():
+    assert_allclose(fit(np.ones((4, 2)), np.arange(4.0)).predict([[7, 8]]), 1.5)
+
+
+def test_features_are_equal_on_equal_domains():
+    X = np.arange(10.0)[:, None]
+    features = fit(X, X[:, 0]).model_.features
+    assert pickle.loads(pickle.dumps(features)) == features
+    assert fit(X + 1, X[:, 0]).model_.features != features
+    assert fit(X, X[:, 0], degree=2).model_.features != features
+
+
+@pytest.mark.parametrize(
+    ("X", "degree", "message"),
+    [
+        (pd.DataFrame({"a": ["x", "y", "x"]}), 2, "'a' has categories.*OneHotEncoder"),
+        ([[0.0], [np.nan], [1.0]], 2, "NaN.*SimpleImputer"),
+        ([[0.0], [np.inf], [1.0]], 2, "infinity"),
+        (np.tile([[0.0], [1.0], [2.0]], 200), 50, "too many"),
+        ([[0.0], [1.0], [2.0]], 10**12, "too many"),
+        ([[0.0], [1.0], [2.0]], 0, "degree must be an integer"),
+    ],
+)
+def test_what_it_cannot_fit_is_refused(X, degree, message):
+    with pytest.raises(ValueError, match=message):
+        fit(X, np.arange(3.0), degree)
+
+
+def test_predict_refuses_a_missing_value():
+    model = fit([[0.0], [1.0], [2.0]], np.arange(3.0), degree=1)
+    with pytest.raises(ValueError, match=r"NaN.*SimpleImputer"):
+        model.predict([[np.nan]])
