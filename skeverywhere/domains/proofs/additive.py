@@ -144,8 +144,8 @@ def _upper_tables(
 ) -> dict[Clique, np.ndarray]:
     """Return each clique's control values, raised by all that rounding can have taken off."""
     coef, size = claim.weights @ function.coef, abs(claim.weights) @ abs(function.coef)
-    # Twice what any order of summation can lose: once here, and once in `predict`.
-    rounding = 2 * (sum(function.coef.shape) + 16) * EPS
+    # Each operation loses at most EPS/2. A bound on values must also allow for `predict`'s sum.
+    n_sums = len(claim.weights) + len(tables.blocks) + (claim.order == 0) * len(coef)
     uppers = {}
     for clique, blocks in _cliques(tables, claim.axis).items():
         uppers[clique] = upper = np.zeros(_shape(tables, clique))
@@ -156,6 +156,7 @@ def _upper_tables(
                 near = np.tensordot(near, abs(ball.value), (0, 1))
                 far = np.tensordot(far, abs(ball.value) + ball.radius, (0, 1))
             shape = [n if j in block.axes else 1 for j, n in zip(clique, upper.shape, strict=True)]
+            rounding = (n_sums + 2 * sum(block.columns.shape) + 8) * EPS
             upper += (value + (far - near) + rounding * far).reshape(shape)
     if not all(np.isfinite(array).all() for array in [coef, *uppers.values()]):
         raise Unsupported("The model's weights or inputs are not finite on the whole domain.")
