@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.linear_model import LinearRegression
 from sklearn.preprocessing import PolynomialFeatures
 
 from skeverywhere import PointwiseConstrainedRegressor
@@ -26,10 +25,10 @@ def test_it_is_least_squares_on_the_monomials(n_columns, degree, fit_intercept):
     X, new = rng.uniform(-1, 2, (2, 3000, n_columns))
     y = np.sin(X.sum(axis=1)) + rng.normal(size=len(X))
     monomials = PolynomialFeatures(degree).fit(X)
-    expected = LinearRegression(tol=0).fit(monomials.transform(X), y)
+    coef = np.linalg.lstsq(monomials.transform(X), y)[0]
     model = fit(X, y, degree, fit_intercept=fit_intercept)
     assert model.model_.coef.shape[1] == monomials.n_output_features_ - fit_intercept
-    assert_allclose(model.predict(new), expected.predict(monomials.transform(new)), atol=1e-7)
+    assert_allclose(model.predict(new), monomials.transform(new) @ coef, atol=1e-7)
 
 
 def test_a_high_degree_and_a_large_offset_cost_no_accuracy():
