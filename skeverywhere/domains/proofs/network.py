@@ -141,7 +141,7 @@ def prove(
     if max_boxes is None:
         n_weights = sum(parameter.numel() for parameter in function.parameters())
         max_boxes = DEFAULT_WORK // (1000 + n_weights)
-        if sum(axis.high > axis.low for axis in domain.axes) > LARGEST_N_AXES:
+        if sum(map(np.any, [*readout.slopes, *readout.tables.values()])) > LARGEST_N_AXES:
             max_boxes = min(max_boxes, 255)
     make_bound = partial(bound, function, claim)
     return branch_and_bound(make_bound, readout, domain, claim, max_boxes, progress)
