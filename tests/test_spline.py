@@ -207,3 +207,10 @@ def test_bad_parameters(parameters, message):
 def test_an_intercept_is_needed():
     with pytest.raises(ValueError, match="fit_intercept"):
         regressor().set_params(fit_intercept=False).fit(*waves())
+
+
+def test_infinity_is_refused():
+    X, y = waves()
+    X[0, 1] = np.inf
+    with pytest.raises(ValueError, match="infinit"):
+        regressor().fit(X, y)

@@ -57,6 +57,10 @@ class CurveBasis(ByValue):
 
     @classmethod
     def fit(cls, axis: Axis, x: np.ndarray, weight: np.ndarray, n_knots: int, degree: int) -> Self:
+        if not np.isfinite(axis.high - axis.low):
+            raise ValueError(
+                f"The column {axis.key!r} reaches infinity, and Spline needs its ends."
+            )
         known = ~np.isnan(x)
         x = x[known].clip(axis.low, axis.high)
         if axis.low < axis.high:
