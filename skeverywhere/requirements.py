@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import expit, logit
 from sklearn.base import BaseEstimator
 
+from skeverywhere._core.claim import Claim
 from skeverywhere._core.domain import Domain
-from skeverywhere.domains.claim import Claim
 
 __all__ = ["Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
 

@@ -10,11 +10,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_count
+from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
-from skeverywhere._core.unwrap import innermost, is_constrained
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._estimators.unwrap import innermost, is_constrained
 from skeverywhere.box import Box
-from skeverywhere.domains.claim import Attempt, Claim
 from skeverywhere.domains.judge import judge
 from skeverywhere.domains.search import Enclose, Evaluate
 from skeverywhere.requirements import Bounded, Requirement

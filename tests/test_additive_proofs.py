@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.interpolate import BSpline
 
+from skeverywhere._core.claim import Claim, Readout
 from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.rows import DenseRows
-from skeverywhere.domains.claim import Claim, Readout
 from skeverywhere.domains.proofs.additive import conditions, prove
 from skeverywhere.models.linear import Identity, LinearFunction
 from skeverywhere.models.spline.basis import CurveBasis, LevelBasis

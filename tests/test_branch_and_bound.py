@@ -13,10 +13,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from skeverywhere import MLP, Kernel, PointwiseConstrainedRegressor
+from skeverywhere._core.claim import Claim
 from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import DenseRows
-from skeverywhere.domains.claim import Claim
 from skeverywhere.domains.proofs import kernel, network, polynomial
 from skeverywhere.domains.proofs.branch_and_bound import Operator
 from skeverywhere.domains.readout import read

@@ -7,10 +7,10 @@ import torch
 from scipy.special import expit
 from sklearn.base import clone
 
+from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
 from skeverywhere.box import Box
-from skeverywhere.domains.claim import Attempt, Claim
 from skeverywhere.domains.judge import judge
 from skeverywhere.domains.search import search, stencils_at
 from skeverywhere.requirements import Bounded, Concave, Convex, Decreasing, Increasing, Slope

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
-from skeverywhere.domains.claim import Attempt, Claim
 from skeverywhere.domains.search import Enclose, Evaluate, Found, coefficients, search
 from skeverywhere.requirements import Requirement
 

@@ -23,8 +23,8 @@ from sklearn.preprocessing import (
 from sklearn.utils import _safe_indexing
 
 from skeverywhere._core.checks import is_missing
+from skeverywhere._core.claim import Readout
 from skeverywhere._core.domain import Axis, Domain
-from skeverywhere.domains.claim import Readout
 
 EPS = float(np.finfo(np.float64).eps)
 LARGEST_ERROR = 1e-3

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Domain
-from skeverywhere.domains.claim import Attempt, Claim, Readout
 from skeverywhere.domains.proofs.additive_curves import EPS
 from skeverywhere.domains.proofs.additive_peaks import find_peaks
 from skeverywhere.domains.proofs.additive_tables import Block, Tables, Unsupported, tabulate

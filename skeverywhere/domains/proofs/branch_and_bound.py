@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Axis, Domain
-from skeverywhere.domains.claim import Attempt, Claim, Readout
 
 EPS = float(np.finfo(np.float64).eps)
 BATCH_SIZE = 512  # Boxes that are bounded at once.

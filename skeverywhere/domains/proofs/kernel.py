@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Domain
-from skeverywhere.domains.claim import Attempt, Claim, Readout
 from skeverywhere.domains.proofs.branch_and_bound import (
     EPS,
     Operator,

@@ -10,9 +10,9 @@ import torch
 from sklearn.utils import gen_batches
 from torch import nn
 
+from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.rows import unwrap_tensor
-from skeverywhere.domains.claim import Attempt, Claim, Readout
 from skeverywhere.domains.proofs.branch_and_bound import Operator, Progress, branch_and_bound
 from skeverywhere.models.mlp import MLPFunction
 

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Domain
-from skeverywhere.domains.claim import Attempt, Claim, Readout
 from skeverywhere.domains.proofs.branch_and_bound import (
     EPS,
     Operator,

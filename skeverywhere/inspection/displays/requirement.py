@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from skeverywhere._core.domain import Domain
-from skeverywhere._core.unwrap import innermost
+from skeverywhere._estimators.unwrap import innermost
 from skeverywhere.box import Box
 from skeverywhere.inspection.displays.base import (
     ABOVE,
