@@ -2,8 +2,10 @@
 
 from skeverywhere import inspection, metrics, model_selection, nn
 from skeverywhere._core.certificate import Certificate
+from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
+from skeverywhere.box import Box
 from skeverywhere.constraints import (
     CustomConstraint,
     Invariance,
@@ -24,12 +26,16 @@ from skeverywhere.model_selection import (
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.module import Module
+from skeverywhere.models.polynomial import Polynomial
+from skeverywhere.models.spline import Spline
 from skeverywhere.objectives import StayClose, TotalVariation
+from skeverywhere.requirements import Bounded, Concave, Convex, Decreasing, Increasing, Slope
 from skeverywhere.solvers.adam import Adam
 from skeverywhere.solvers.lbfgs import LBFGS
 from skeverywhere.solvers.reweight.solver import Reweight
 from skeverywhere.tolerances import Relative
 from skeverywhere.transforms import Shift, Swap
+from skeverywhere.verification import verify
 
 __version__ = "0.1.0"
 
@@ -37,9 +43,15 @@ __all__ = [
     "LBFGS",
     "MLP",
     "Adam",
+    "Bounded",
+    "Box",
     "Certificate",
+    "Concave",
+    "Convex",
     "CustomConstraint",
+    "Decreasing",
     "Huber",
+    "Increasing",
     "InfeasibleToleranceError",
     "Invariance",
     "Kernel",
@@ -50,13 +62,17 @@ __all__ = [
     "PointwiseConstrainedClassifierCV",
     "PointwiseConstrainedRegressor",
     "PointwiseConstrainedRegressorCV",
+    "Polynomial",
     "Relative",
     "RequiredCases",
     "Reweight",
     "Shift",
+    "Slope",
+    "Spline",
     "StayClose",
     "Swap",
     "TotalVariation",
+    "Verdict",
     "gamma_path",
     "inspection",
     "metrics",
@@ -64,5 +80,6 @@ __all__ = [
     "nn",
     "smallest_tolerance",
     "tolerance_path",
+    "verify",
     "violation_bound",
 ]

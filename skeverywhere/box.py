@@ -180,6 +180,14 @@ class Box:
     def __hash__(self) -> int:
         return hash(self._content())
 
+    def __getstate__(self) -> dict[str, Any]:
+        axes = [axis._asdict() for axis in self._domain.axes]
+        return {"axes": axes, "container": self._domain.container, "is_table": self._is_table}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._domain = Domain(tuple(Axis(**axis) for axis in state["axes"]), state["container"])
+        self._is_table = state["is_table"]
+
     def __sklearn_clone__(self) -> Self:
         """A box never changes, so clones share it."""
         return self

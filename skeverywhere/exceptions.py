@@ -22,6 +22,8 @@ class InfeasibleToleranceError(ValueError):
         See the attribute.
     constraints : dict of {str: array-like of int}, default=None
         See the attribute.
+    points : dict of {str: DataFrame or ndarray}, default=None
+        See the attribute.
 
     Attributes
     ----------
@@ -32,6 +34,9 @@ class InfeasibleToleranceError(ValueError):
         all of them. It is infinite when the extra constraints conflict among themselves.
     constraints : dict of {str: ndarray of int}
         The extra constraints that take part in the conflict, each with its conflicting rows.
+    points : dict of {str: DataFrame or ndarray}
+        For each of those that is a requirement on the domain, the raw points at which it conflicts.
+        Its entry in `constraints` numbers them.
 
     Examples
     --------
@@ -50,6 +55,7 @@ class InfeasibleToleranceError(ValueError):
         rows: ArrayLike = (),
         smallest_tolerance: float = np.nan,
         constraints: Mapping[str, ArrayLike] | None = None,
+        points: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.rows = np.asarray(rows, dtype=np.intp)
@@ -57,6 +63,8 @@ class InfeasibleToleranceError(ValueError):
         self.constraints = {
             name: np.asarray(index, dtype=np.intp) for name, index in (constraints or {}).items()
         }
+        self.points = dict(points or {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.rows, self.smallest_tolerance, self.constraints)
+        fields = self.rows, self.smallest_tolerance, self.constraints, self.points
+        return type(self), (str(self), *fields)

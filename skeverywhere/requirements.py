@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import expit, logit
-from sklearn.base import BaseEstimator
 
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.parameters import Configurable
 
 __all__ = ["Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
 
 EPS = float(np.finfo(np.float64).eps)
 
 
-class Requirement(BaseEstimator, ABC):
+class Requirement(Configurable, ABC):
     """A range for a derivative of the model, at every point of the domain."""
 
     _order: ClassVar[int]

@@ -60,6 +60,11 @@ def evaluate_tolerance(
             raise ValueError(
                 "A {class: tolerance} dict is for classifiers. Give a function of (X, y)."
             )
+        if missing := [label for label in sample.task.labels if label not in tolerance]:
+            raise ValueError(
+                f"tolerance has no entry for the classes {missing}; its keys are "
+                f"{list(tolerance)}. Give np.inf to leave a class free."
+            )
         return _by_class(tolerance, sample.task.labels)[sample.task.encode(sample.targets)]
     return row_tolerances(tolerance, sample.X, sample.y, len(sample), signed=signed)
 
@@ -83,8 +88,9 @@ def row_tolerances(
         )
     if len(bad := np.flatnonzero(~(values >= lowest))):
         raise ValueError(
-            f"The tolerance function returned {values.flat[bad[0]]} for row {bad[0]}. A tolerance "
-            f"must be {'a number' if signed else '>= 0'} and not NaN; np.inf leaves a row free."
+            f"The tolerance function returned {values.flat[bad[0]]} for row {bad[0]}. It must "
+            f"give a number{'' if signed else ' >= 0'} for each of the {n_rows} rows; np.inf "
+            "leaves a row free."
         )
     return values.reshape(-1) if values.ndim else np.full(n_rows, values)
 
@@ -92,9 +98,6 @@ def row_tolerances(
 def _by_class(tolerance: Mapping[Any, float], labels: list[Any]) -> np.ndarray:
     classes = dict.fromkeys(labels)
     if missing := [label for label in classes if label not in tolerance]:
-        raise ValueError(
-            f"tolerance has no entry for the classes {missing}; its keys are {list(tolerance)}. "
-            "Give np.inf to leave a class free."
-        )
+        raise ValueError(f"tolerance has no entry for the class {missing[0]!r}.")
     values = {c: check_number(f"tolerance[{c!r}]", tolerance[c], infinite=True) for c in classes}
     return np.array([values[label] for label in labels])

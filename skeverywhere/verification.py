@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from skeverywhere._core.checks import check_count
 from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
-from skeverywhere._estimators.unwrap import innermost, is_constrained
+from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
 from skeverywhere.box import Box
 from skeverywhere.domains.judge import judge
+from skeverywhere.domains.prover import Prover
 from skeverywhere.domains.search import Enclose, Evaluate
 from skeverywhere.requirements import Bounded, Requirement
 
@@ -27,6 +29,7 @@ BLACK_BOX = (
     "The model is a black box, which can be searched but not proved. For a proof, fit a "
     "skeverywhere estimator with the requirement among its constraints."
 )
+PROBABILITIES = "A bound on a probability is proved for two classes only."
 
 
 class Subject(NamedTuple):
@@ -114,7 +117,13 @@ def verify(
 
 def _prover(estimator: Any, subject: Subject) -> Callable[[Claim], Attempt]:
     """Choose how to prove claims about the outputs of `subject.method`."""
-    return lambda claim: Attempt(False, np.empty((0, len(subject.domain.axes))), BLACK_BOX)
+    if is_constrained(estimator) and subject.method != "predict_proba":
+        result = unwrap(estimator).result
+        return partial(
+            Prover(result.encoder, subject.domain, innermost(estimator)[0]).prove, result.function
+        )
+    reason = PROBABILITIES if is_constrained(estimator) else BLACK_BOX
+    return lambda claim: Attempt(False, np.empty((0, len(subject.domain.axes))), reason)
 
 
 def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:

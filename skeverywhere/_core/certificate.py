@@ -2,8 +2,11 @@
 
 import html
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from skeverywhere._core.verdict import Verdict
 
 Status = Literal["optimal", "local", "not_converged"]
 
@@ -33,7 +36,7 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Certificate:
-    """What a fit has proved about its training rows. It is an estimator's `certificate_`.
+    """What a fit has proved about its training rows and its domain: a `certificate_`.
 
     Attributes
     ----------
@@ -43,7 +46,7 @@ class Certificate:
         certificate then says. "local": training ended and every hard constraint holds, but no
         lower bound is known. "not_converged": neither.
     feasible : bool
-        Whether every row meets every requirement, hard or not.
+        Whether every row meets every requirement, hard or not, and none is refuted.
     primal : float
         The objective at the fitted model. It is infinite where a hard constraint fails.
     dual : float
@@ -60,7 +63,9 @@ class Certificate:
     n_saturated : int
         The number of multipliers at their cap, gamma.
     failed : tuple of str
-        The names of the extra constraints that some row violates.
+        The names of the extra constraints that some row violates, or that are refuted.
+    verdicts : dict of {str: Verdict}
+        What is known of each requirement on the whole domain.
 
     Examples
     --------
@@ -80,6 +85,7 @@ class Certificate:
     _checks: tuple[Check, ...]
     _note: str = ""  # On what the tolerance means.
     _remarks: tuple[str, ...] = ()
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
 
     @property
     def gap(self) -> float:
@@ -87,7 +93,7 @@ class Certificate:
 
     @property
     def feasible(self) -> bool:
-        return self.n_violated == 0
+        return self.n_violated == 0 and not self.failed
 
     @property
     def max_violation(self) -> float:
@@ -103,33 +109,38 @@ class Certificate:
 
     @property
     def failed(self) -> tuple[str, ...]:
-        return tuple(c.name for c in self._checks if c.name is not None and c.n_violated)
+        refuted = (name for name, verdict in self.verdicts.items() if verdict.status == "refuted")
+        return (*(c.name for c in self._checks if c.name is not None and c.n_violated), *refuted)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Certificate):
             return NotImplemented
         # A NaN bound must equal itself after a round trip through pickle.
-        return repr(vars(self)) == repr(vars(other))
+        return repr(sorted(vars(self).items())) == repr(sorted(vars(other).items()))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checks": [check._asdict() for check in self._checks]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         checks = (Check(**c) if isinstance(c, dict) else c for c in state["_checks"])
-        vars(self).update(state, _checks=tuple(checks))
+        vars(self).update({"_remarks": (), "verdicts": {}} | state, _checks=tuple(checks))
 
     def __hash__(self) -> int:
         return hash((self.status, self._checks))
 
     def _lines(self) -> list[str]:
-        verdict = "Every row meets" if self.feasible else "Not every row meets"
+        verdict = "Every row meets" if not self.n_violated else "Not every row meets"
         outcome = f"status: {self.status}; objective {self.primal:.6g}, "
         if math.isfinite(self.gap):
             outcome += f"at most {max(self.gap, 0.0):.1e} above the best possible"
         else:
             outcome += f"complementarity {self.complementarity:.1e}, optimality not proved"
         verdict += f" its tolerance{self._note}."
-        return [verdict, *map(str, self._checks), outcome, *self._remarks]
+        checks = [*map(str, self._checks)]
+        checks += [f"constraint {name!r}: {found}" for name, found in self.verdicts.items()]
+        # Requirements on the domain alone say nothing about tolerances.
+        head = [verdict] if self._checks or not self.verdicts else []
+        return [*head, *checks, outcome, *self._remarks]
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -137,6 +148,7 @@ class Certificate:
     def _repr_html_(self) -> str:
         verdict, *details = map(html.escape, self._lines())
         sound = self.feasible and self.status != "not_converged"
+        sound &= all(verdict.status == "proved" for verdict in self.verdicts.values())
         style = f"border-left:4px solid {'#2a9d4b' if sound else '#e08a00'};padding:.3em .8em"
         # The classes keep MathJax away from dollar signs in users' names.
         return (

@@ -37,6 +37,7 @@ def certify(
     outputs: Outputs,
     violation: Mapping[Key, np.ndarray],
     tol: float,
+    has_alpha: bool = True,
 ) -> Certificate:
     """Judge a solution, given its outputs and the violations of each term."""
     owners = dict.fromkeys(key[0] for key in violation if problem.terms[key].tolerance is not None)
@@ -68,7 +69,7 @@ def certify(
     status: Status = "optimal" if primal - dual <= allowance else "not_converged"
     if math.isnan(dual) and solution.advice is None:
         status = "local"
-    if cost < primal and _alpha_dominates(problem, outputs, cost, primal):
+    if has_alpha and cost < primal and _alpha_dominates(problem, outputs, cost, primal):
         remarks.append(ALPHA_DOMINATES)
     return Certificate(status, primal, dual, complementarity, checks, note, tuple(remarks))
 

@@ -25,6 +25,8 @@ from skeverywhere._estimators.validation import (
 from skeverywhere._fitting.fitter import Fitter
 from skeverywhere._fitting.result import Result
 from skeverywhere._fitting.spec import Targets
+from skeverywhere.box import Box
+from skeverywhere.domains.exchange import ExchangeFitter
 from skeverywhere.models.linear import Identity, LinearFunction
 
 
@@ -82,7 +84,8 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
 
     def _fitter(self, X: Table, y: Table, sample_weight: Table, group: Group) -> Fitter:
         spec = make_spec(vars(self), self._defaults(), self._targets())
-        return Fitter(spec, X, required_targets(y, self), sample_weight, group)
+        kind = ExchangeFitter if spec.requirements else Fitter
+        return kind(spec, X, required_targets(y, self), sample_weight, group)
 
     def _publish(self, result: Result) -> Self:
         """Make a result this estimator's fitted state."""
@@ -128,6 +131,13 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
     def preprocessor_(self) -> Any:
         """The fitted preprocessor, or None."""
         return self._fitted().encoder.preprocessor
+
+    @property
+    def domain_(self) -> Box:
+        """The completed box, if the model or a constraint uses it."""
+        if (domain := self._fitted().encoder.domain) is None:
+            raise AttributeError("domain_ exists only if the model or a constraint uses a domain.")
+        return Box._from_domain(domain)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_result")

@@ -14,7 +14,9 @@ from skeverywhere._core.tasks import Classification
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
 from skeverywhere._fitting.targets import ClassTargets
+from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
+from skeverywhere.requirements import Requirement
 
 
 @with_shared_docs
@@ -73,7 +75,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         fit_intercept: bool = True,
         preprocessor: Any = None,
         objective: Any = None,
-        constraints: Mapping[str, Constraint] | None = None,
+        constraints: Mapping[str, Constraint | Requirement] | None = None,
         solver: Any = "auto",
         tol: float = 1e-8,
         max_iter: int | None = None,
@@ -82,6 +84,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         distributed: bool = False,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        domain: Box | None = None,
     ) -> None:
         self.tolerance = tolerance
         self.gamma = gamma
@@ -101,6 +104,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         self.distributed = distributed
         self.random_state = random_state
         self.verbose = verbose
+        self.domain = domain
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return the logits.

@@ -11,9 +11,9 @@ _SHARED = {
 tolerance_quantile : float, default=0.95
     The quantile of an ordinary fit's training errors that `tolerance="auto"` takes. On fewer than
     20 rows, the default is the largest error, which constrains nothing.""",
-    "model": """model : str, Kernel, MLP, Module, torch.nn.Module or estimator, default="linear"
-    "linear", "kernel", "mlp", their configurable forms, a network, or any scikit-learn estimator
-    whose `fit` takes `sample_weight`. A copy is trained.""",
+    "model": """model : str, model, torch.nn.Module or estimator, default="linear"
+    "linear", "spline", "kernel", "mlp", their configurable forms, :class:`Polynomial`, a network,
+    or any scikit-learn estimator whose `fit` takes `sample_weight`. A copy is trained.""",
     "parameters": """alpha : float, default=1e-4
     The objective includes alpha/2 times the squared norm of the weights, without the intercept.
 fit_intercept : bool, default=True
@@ -23,8 +23,10 @@ preprocessor : transformer, default=None
 objective : StayClose, TotalVariation or callable, default=None
     What to minimise in place of the mean loss. A callable is as for `loss`.
 constraints : dict of {str: constraint}, default=None
-    Further requirements by name: :class:`Invariance`, :class:`Monotonic`,
-    :class:`RequiredCases` and :class:`CustomConstraint`.
+    Further requirements by name. On rows: :class:`Invariance`, :class:`Monotonic`,
+    :class:`RequiredCases`, :class:`LinearConstraint` and :class:`CustomConstraint`. On the whole
+    domain: :class:`Increasing`, :class:`Decreasing`, :class:`Slope`, :class:`Convex`,
+    :class:`Concave` and :class:`Bounded`.
 solver : str, Adam, LBFGS or Reweight, default="auto"
     "newton", "lbfgs", "adam", "reweight", or one's configurable form. "auto" takes the first
     that suits the model and the problem. Only "newton" proves optimality.
@@ -46,7 +48,10 @@ distributed : bool, default=False
 random_state : int or RandomState, default=None
     The seed of networks, landmarks, and wrapped estimators that have none.
 verbose : int, default=0
-    1 shows a progress bar.""",
+    1 shows a progress bar.
+domain : Box, default=None
+    Where requirements such as :class:`Increasing` must hold, and what a :class:`Spline` or
+    :class:`Polynomial` spans. A column that it does not name takes the training rows' values.""",
     "attributes": """dual_coef_ : ndarray of shape (n_samples,)
     Each training row's multiplier, in [0, gamma]. With no other objective or constraint,
     `1 + dual_coef_` is the row's weight in an ordinary fit that gives the same model.
@@ -58,7 +63,9 @@ certificate_ : Certificate
     What the fit has proved.
 constraints_ : dict of {str: Bunch}
     Each extra constraint's `dual_coef_` and `violation_`, for its own rows. With a list of
-    transforms, `dual_coef_` has a column for each.
+    transforms, `dual_coef_` has a column for each. A requirement on the domain has `points_`, the
+    raw points at which it binds, and their `dual_coef_`: what the objective would save for each
+    unit by which the limit is loosened there.
 model_ : object
     The fitted model, on the CPU.
 history_ : dict of {str: ndarray}

@@ -10,6 +10,7 @@ from skeverywhere._core.parameters import Configurable
 _CLASS_BEHIND = {
     "mlp": "MLP()",
     "kernel": "Kernel()",
+    "spline": "Spline()",
     "adam": "Adam()",
     "lbfgs": "LBFGS()",
     "reweight": "Reweight()",

@@ -14,8 +14,10 @@ from skeverywhere._core.losses.residual import SIGNS, AbsoluteError, HuberError,
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
 from skeverywhere._fitting.targets import RealTargets
+from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
 from skeverywhere.losses import Huber
+from skeverywhere.requirements import Requirement
 
 LOSSES: dict[str, RowLoss] = {"squared_error": SquaredError(), "absolute_error": AbsoluteError()}
 
@@ -81,7 +83,7 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         fit_intercept: bool = True,
         preprocessor: Any = None,
         objective: Any = None,
-        constraints: Mapping[str, Constraint] | None = None,
+        constraints: Mapping[str, Constraint | Requirement] | None = None,
         solver: Any = "auto",
         tol: float = 1e-8,
         max_iter: int | None = None,
@@ -90,6 +92,7 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         distributed: bool = False,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        domain: Box | None = None,
     ) -> None:
         self.tolerance = tolerance
         self.gamma = gamma
@@ -110,6 +113,7 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         self.distributed = distributed
         self.random_state = random_state
         self.verbose = verbose
+        self.domain = domain
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict the targets.

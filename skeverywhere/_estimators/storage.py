@@ -14,7 +14,8 @@ from skeverywhere._core.tasks import Classification, Regression
 from skeverywhere._estimators.attributes import FIELDS
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.result import Predictor, Result
-from skeverywhere.models import estimator, kernel, linear, mlp, module
+from skeverywhere.models import estimator, kernel, linear, mlp, module, polynomial
+from skeverywhere.models.spline import basis, features
 
 T = TypeVar("T")
 State = dict[str, Any]
@@ -41,6 +42,11 @@ KINDS: dict[str, type] = {
     "identity": linear.Identity,
     "kernel features": kernel.KernelFeatures,
     "similarity": kernel.Similarity,
+    "chebyshev features": polynomial.ChebyshevFeatures,
+    "spline features": features.SplineFeatures,
+    "spline effect": features.Effect,
+    "curve basis": basis.CurveBasis,
+    "level basis": basis.LevelBasis,
     "average": estimator.AverageFunction,
     "mlp": mlp.MLPFunction,
     "module": module.ModuleFunction,

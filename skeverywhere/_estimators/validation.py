@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 from skeverywhere._core.checks import check_choice, check_count, check_number, is_function
 from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._fitting.spec import Spec, Targets
+from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
 from skeverywhere.models.base import Model
 from skeverywhere.models.estimator import EstimatorModel
@@ -20,10 +21,12 @@ from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.linear import Linear
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.module import Module
+from skeverywhere.models.spline import Spline
 from skeverywhere.objectives import Objective
+from skeverywhere.requirements import Requirement
 from skeverywhere.solvers.selection import candidate_solvers
 
-MODELS: dict[str, type[Model]] = {"linear": Linear, "kernel": Kernel, "mlp": MLP}
+MODELS: dict[str, type[Model]] = {"linear": Linear, "spline": Spline, "kernel": Kernel, "mlp": MLP}
 
 
 def resolve_model(model: Any) -> Model:
@@ -37,8 +40,9 @@ def resolve_model(model: Any) -> Model:
     if isinstance(model, str) and model in MODELS:
         return MODELS[model]()
     raise ValueError(
-        "model must be 'linear', 'kernel', 'mlp', Kernel(...), MLP(...), Module(...), a "
-        f"torch.nn.Module or a scikit-learn estimator; got {model!r}."
+        "model must be 'linear', 'kernel', 'mlp', 'spline', Kernel(...), MLP(...), Spline(...), "
+        f"Polynomial(...), Module(...), a torch.nn.Module or a scikit-learn estimator; "
+        f"got {model!r}."
     )
 
 
@@ -81,6 +85,14 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
             "objective must be None, StayClose(...), TotalVariation() or a function "
             f"(output, y) -> one loss per row; got {objective!r}."
         )
+    named = _cloned_constraints({} if given["constraints"] is None else given["constraints"])
+    requirements = {name: c for name, c in named.items() if isinstance(c, Requirement)}
+    if not isinstance(given["domain"], Box | None):
+        raise ValueError(
+            f"domain must be a Box, such as Box({{0: (0, 1)}}), or None; got {given['domain']!r:.60}."
+        )
+    if requirements:
+        _check_fits_requirements(model, given)
     model._validate()
     for name in model._ignores:
         if given[name] != defaults[name]:
@@ -94,9 +106,9 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
         solvers=candidate_solvers(given["solver"], model),
         preprocessor=preprocessor,
         objective=objective,
-        constraints=_cloned_constraints(
-            {} if given["constraints"] is None else given["constraints"]
-        ),
+        constraints={name: c for name, c in named.items() if name not in requirements},
+        requirements=requirements,
+        box=given["domain"],
         alpha=alpha if model._alpha is None else model._alpha,
         intercept=bool(given["fit_intercept"]),
         tolerance_quantile=quantile,
@@ -109,16 +121,30 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
     )
 
 
-def _cloned_constraints(constraints: Any) -> dict[str, Constraint]:
+def _check_fits_requirements(model: Model, given: Mapping[str, Any]) -> None:
+    if isinstance(model, EstimatorModel) or not model._is_tabular:
+        raise ValueError(
+            "Requirements on the domain need a table of rows, and a linear model, Spline, "
+            "Polynomial, Kernel or network. Use model='spline', or check a model that you have "
+            "fitted with verify."
+        )
+    if given.get("distributed"):
+        raise ValueError(
+            "Requirements on the domain need all rows in one process: set distributed=False."
+        )
+
+
+def _cloned_constraints(constraints: Any) -> dict[str, Any]:
     if not isinstance(constraints, Mapping):
         raise ValueError("constraints must be a dict, such as {'name': Monotonic(...)}, or None.")
     for name, constraint in constraints.items():
         if not isinstance(name, str) or "__" in name:
             raise ValueError(f"A constraint's name must be a string without '__'; got {name!r}.")
-        if not isinstance(constraint, Constraint):
+        if not isinstance(constraint, Constraint | Requirement):
             raise ValueError(
                 f"constraints[{name!r}] must be an Invariance, Monotonic, RequiredCases, "
-                f"LinearConstraint or CustomConstraint; got {constraint!r}."
+                f"LinearConstraint, CustomConstraint, or a requirement on the domain such as "
+                f"Increasing; got {constraint!r}."
             )
     return {name: clone(constraint) for name, constraint in constraints.items()}
 

@@ -22,7 +22,7 @@ NEGLIGIBLE = 1e-80  # Below the rounding errors of the smallest targets that a f
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -33,7 +33,7 @@ def compile_constraints(constraints: Mapping[str, Constraint], train: Sample) ->
     _check_copies(sum(c._n_transforms for c in constraints.values()), train)
     terms: dict[Key, Term] = {}
     for name, constraint in constraints.items():
-        with _blaming(name):
+        with blaming(name):
             parts = constraint._terms(constraint._own_sample(train))
         terms.update({(name, part): term for part, term in enumerate(parts)})
     return terms
@@ -58,7 +58,7 @@ def check_constraints(
         parts = [term for key, term in terms.items() if key[0] == name]
         tolerances = np.concatenate([np.asarray(term.tolerance) for term in parts])
         if constraint._bounds_a_distance:
-            with _blaming(name):
+            with blaming(name):
                 _refuse_hard_zero(tolerances, parts[0].gamma)
         if not any(group.gather(np.isfinite(tolerances).any())):
             warnings.warn(

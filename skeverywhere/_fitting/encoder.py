@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +24,19 @@ from skeverywhere._core.rows import (
     is_numeric_array,
 )
 from skeverywhere._core.sklearn_private import own_requests
+from skeverywhere._core.tasks import Task
+from skeverywhere._fitting.domain import (
+    collapsed,
+    fit_domain,
+    flat_columns,
+    holding,
+    image,
+    spanned,
+    with_every_label,
+)
 from skeverywhere._fitting.inputs import raw_rows
 from skeverywhere._fitting.spec import Spec, Transformer
+from skeverywhere.box import Box
 from skeverywhere.models.base import Model
 from skeverywhere.objectives import StayClose
 
@@ -38,13 +49,30 @@ class Encoder:
     preprocessor: Transformer | None
     layout: str
     columns: Mapping[str, object]  # scikit-learn's n_features_in_ and feature_names_in_.
-    domain: Domain | None = None  # Of the preprocessed rows, for a model that reads coordinates.
+    domain: Domain | None = None  # Of the raw rows, if the model or a requirement uses it.
+    inputs: Domain | None = None  # Of the preprocessed rows, for a model that reads coordinates.
+    held: Mapping[int, Any] = field(default_factory=dict)  # Columns that must have no effect.
+    limits: Box | None = None  # Outside it, predictions come with a warning.
 
     @classmethod
     def fit(
-        cls, spec: Spec, X: Table, y: np.ndarray, sample_weight: np.ndarray | None, group: Group
+        cls,
+        spec: Spec,
+        X: Table,
+        y: np.ndarray,
+        sample_weight: np.ndarray | None,
+        task: Task,
+        group: Group,
     ) -> Self:
-        model, preprocessor, columns = spec.model, spec.preprocessor, _columns(X, spec.model)
+        model, preprocessor = copy.copy(spec.model), spec.preprocessor
+        encoder = cls(model, None, _layout(X, model), _columns(X, model))
+        domain, seen = fit_domain(spec, X, sample_weight, group)
+        if domain is not None and (spec.requirements or model._reads_domain):
+            held, limits = (
+                flat_columns(spec, domain, task),
+                spec.box if model._warns_outside_domain else None,
+            )
+            encoder = replace(encoder, domain=domain, held=held, limits=limits)
         if preprocessor is not None:
             if group.rank == 0:
                 rows, targets, weights = _with_reference_rows(
@@ -52,11 +80,13 @@ class Encoder:
                 )
                 preprocessor = _fit_clone(preprocessor, _expendable(rows), targets, weights)
             # Every rank must use the same features.
-            preprocessor = group.gather(preprocessor if group.rank == 0 else None)[0]
-        domain = None
+            encoder = replace(
+                encoder, preprocessor=group.gather(preprocessor if group.rank == 0 else None)[0]
+            )
         if model._reads_domain:
-            domain = Domain.of(X if preprocessor is None else preprocessor.transform(X))
-        encoder = cls(copy.copy(model), preprocessor, _layout(X, model), columns, domain)
+            encoder = replace(
+                encoder, inputs=encoder._input_domain(X, sample_weight, spec.box, seen, group)
+            )
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
         return encoder
@@ -65,9 +95,28 @@ class Encoder:
         return raw_rows(X, self.model, self.preprocessor is not None)
 
     def __call__(self, X: Table) -> Rows:
-        if self.preprocessor is not None:
-            X = self.preprocessor.transform(_expendable(X))
-        return self.model._rows(X) if self.domain is None else DenseRows(self.domain.points(X))
+        X = self._preprocessed(X)
+        return self.model._rows(X) if self.inputs is None else DenseRows(self.inputs.points(X))
+
+    def _preprocessed(self, X: Table) -> Table:
+        X = X if self.domain is None else holding(X, self.held, self.domain)
+        return X if self.preprocessor is None else self.preprocessor.transform(_expendable(X))
+
+    def _input_domain(
+        self,
+        X: Table,
+        sample_weight: np.ndarray | None,
+        box: Box | None,
+        seen: Domain | None,
+        group: Group,
+    ) -> Domain:
+        if self.preprocessor is None:
+            assert self.domain is not None and seen is not None
+            return collapsed(with_every_label(self.domain, seen), self.held)
+        inputs = spanned(self._preprocessed(X), sample_weight, group)
+        if box is None or self.domain is None:
+            return inputs
+        return Domain.merge([inputs, image(self.domain, self._preprocessed)])
 
     def alike(self, X: Table) -> Rows:
         """Encode a constraint's rows, which must be laid out like the training rows."""

@@ -4,8 +4,8 @@ import copy
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -18,10 +18,8 @@ from skeverywhere._core.problem import (
     BOUND,
     Function,
     Infeasible,
-    Key,
     Problem,
     Solution,
-    Term,
     output_cache,
 )
 from skeverywhere._core.rows import Table
@@ -32,7 +30,7 @@ from skeverywhere._fitting.result import Predictor, Result
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.models.linear import FixedFeatures, LinearFunction
+from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.devices import select_device
 from skeverywhere.solvers.selection import select_solver
@@ -44,12 +42,28 @@ Point = tuple[Request, float]  # With a gamma.
 Callback = Callable[[Callable[[], Predictor] | None], bool]
 
 
+FLAT_SHARE = 0.1  # Of a constant's loss. A model that explains less may have been flattened.
+
+
+@dataclass(frozen=True, eq=False)
+class Solved:
+    """A solution, with what it solves."""
+
+    rule: Tolerance
+    tolerance: float | np.ndarray
+    gamma: float
+    problem: Problem
+    solution: Solution
+    history: dict[str, np.ndarray]
+
+
 class Fitter:
     """A spec, its rows, and the solver's last solution with its cache."""
 
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         self.spec, self.data = spec, TrainingSet(spec, X, y, sample_weight, group)
         self._model, self._seed = spec.model, group.gather(spec.seed)[0]
+        self._shows_solver = spec.verbose
         self._last: Solution | None = None
         self._ordinary: tuple[Solution, dict[str, np.ndarray]] | None = None
         self._auto_tolerance, self._worst_error = math.nan, math.inf
@@ -70,6 +84,8 @@ class Fitter:
         result = self.solve(tolerance, gamma, callback)
         if result.warning:
             warnings.warn(result.warning, ConvergenceWarning, stacklevel=3)
+        if self._is_flattened(result):
+            warnings.warn(reporting.FLATTENED, stacklevel=3)
         return result
 
     def path(
@@ -87,20 +103,20 @@ class Fitter:
             yield result
 
     def solve(self, tolerance: Request, gamma: float, callback: Callback | None = None) -> Result:
+        return self._result(self._optimize(tolerance, gamma, callback))
+
+    def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
         data, auto = self.data, isinstance(tolerance, str)
         rule = self._rule(tolerance, gamma)
         bounds = evaluate_tolerance(rule, data.full)
         problem = data.problem(bounds, float(gamma))
-        device = str(self._configure(problem)[1].device)
-
-        def predictor(function: Callable[[], Function]) -> Predictor:
-            parts = data.encoder, problem.task, data.bounded_loss, rule, self.spec.constraints
-            return Predictor(function(), *parts)
 
         watched = any(data.group.gather(callback is not None))  # One rank's callback stops all.
 
         def observer(function: Callable[[], Function] | None) -> bool:
-            stop = callback is not None and callback(function and partial(predictor, function))
+            stop = callback is not None and callback(
+                function and (lambda: self._predictor(function(), rule))
+            )
             return bool(data.group.largest(stop))
 
         if auto and self._ordinary and self._is_solved_by_ordinary(gamma) and not watched:
@@ -112,35 +128,72 @@ class Fitter:
             except Infeasible as proof:
                 raise self._worded(proof, bounds, auto) from None
         self._last = solution
+        return Solved(rule, bounds, float(gamma), problem, solution, history)
+
+    def _predictor(self, function: Function, rule: Tolerance) -> Predictor:
+        data = self.data
+        parts = data.encoder, data.train.task, data.bounded_loss, rule, self.spec.constraints
+        return Predictor(function, *parts)
+
+    def _result(self, solved: Solved) -> Result:
+        data, problem, solution = self.data, solved.problem, solved.solution
+        multipliers = {k: v for k, v in solution.multipliers.items() if k not in data.imposed}
         return Result(
-            **vars(predictor(lambda: solution.function)),
-            **reporting.report(self.spec, data, problem, solution, bounds)._asdict(),
-            gamma=float(gamma),
-            tolerance=bounds,
+            **vars(self._predictor(solution.function, solved.rule)),
+            **reporting.report(self.spec, data, problem, solution, solved.tolerance)._asdict(),
+            gamma=solved.gamma,
+            tolerance=solved.tolerance,
             sample_weight=copy.copy(data.given_weights),
-            history=history,
+            history=solved.history,
             n_iter=max(solution.n_iter, 1),
-            device=device,
-            resume=(data.fingerprint(), solution.multipliers) if self.spec.resumable else None,
+            device=str(self._configure(problem)[1].device),
+            resume=(data.fingerprint(), multipliers) if self.spec.resumable else None,
         )
 
     def add_rows(self, name: str, X: Table, y: Table = None) -> None:
         """Impose a constraint on more raw rows. The next solve keeps the features, and resumes."""
         sample = self.data.train.other(X, y)
-        self._extend(
-            {(name, i): t for i, t in enumerate(self.spec.constraints[name]._terms(sample))}
-        )
+        for part, term in enumerate(self.spec.constraints[name]._terms(sample)):
+            self.data.extend((name, part), term)
+        if self._last is not None and isinstance(self._last.function, LinearFunction):
+            self._model = FixedFeatures(self._last.function.features)
+        self._resize_multipliers()
 
-    def _extend(self, terms: Mapping[Key, Term]) -> None:
-        for key, term in terms.items():
-            self.data.extend(key, term)
-        self._ordinary = None
-        if (last := self._last) is None:
-            return
-        if isinstance(last.function, LinearFunction):
-            self._model = FixedFeatures(last.function.features)
-        padded = {k: np.pad(v, (0, len(terms.get(k, ())))) for k, v in last.multipliers.items()}
-        self._last = replace(last, multipliers=padded, preliminary=False)
+    def _resize_multipliers(self) -> None:
+        """Follow terms that have gained rows, each of which then weighs less."""
+        if self._ordinary is not None:
+            self._last, self._ordinary = self._last or self._ordinary[0], None
+        if (last := self._last) is not None:
+            terms = self.data.problem(1.0, 1.0).terms
+            resized = {
+                key: np.pad(values, (0, len(terms[key]) - len(values)))
+                * (len(terms[key]) / len(values))
+                for key, values in last.multipliers.items()
+                if key in terms
+            }
+            self._last = replace(last, multipliers=resized, preliminary=False)
+
+    def _is_flattened(self, result: Result) -> bool:
+        """Say whether hard constraints leave a model that explains little of what it could."""
+        spec, train = self.spec, self.data.train
+        binds = any(
+            constraint.gamma == math.inf and result.by_constraint[name].dual_coef_.any()
+            for name, constraint in spec.constraints.items()
+        )
+        # A plain linear model shows a flat effect in its coefficients.
+        if spec.objective or not (spec.requirements or (binds and type(spec.model) is not Linear)):
+            return False
+        explained = partial(reporting.explained_share, train)
+        if (share := explained(result.function)) > FLAT_SHARE:
+            return False
+        problem = self.data.problem(math.inf, 0.0)
+        problem = replace(
+            problem, terms={k: t for k, t in problem.terms.items() if t.cost or k == BOUND}
+        )
+        solver, settings = self._configure(problem)
+        model = self._model if isinstance(self._model, Linear) else spec.model
+        free = explained(solver._solve(problem, model, None, settings).function)
+        return free > max(FLAT_SHARE, 3 * share)
 
     def examine(self, tolerance: float | np.ndarray, slack: float) -> bool:
         """Say whether a model was found within `slack` times a hard tolerance, or raise a proof."""
@@ -173,7 +226,7 @@ class Fitter:
         if not solver._proves_infeasibility and (twins := conflict_of_twins(problem)):
             raise Infeasible(twins)
         title = "ordinary fit" if preliminary else type(solver).__name__.lower()
-        with Monitor(title, self.spec.verbose and problem.group.rank == 0, observer) as monitor:
+        with Monitor(title, self._shows_solver and problem.group.rank == 0, observer) as monitor:
             settings = replace(settings, report=monitor, preliminary=preliminary)
             return solver._solve(problem, self._model, start, settings), monitor.history()
 
@@ -222,4 +275,10 @@ class Fitter:
             found = self.data.positions(key, index)
             positions[key[0]] = np.union1d(positions.get(key[0], found), found)
         conflict = replace(conflict, reason=conflict.reason or self.spec.model._when_infeasible)
-        return reporting.infeasibility_error(conflict, positions, tolerance, auto)
+        return reporting.infeasibility_error(
+            conflict, positions, self._points(proof), tolerance, auto
+        )
+
+    def _points(self, proof: Infeasible) -> dict[str, Table]:
+        """Return the points of the domain that take part in a conflict."""
+        return {}

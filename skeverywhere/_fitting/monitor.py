@@ -8,7 +8,7 @@ import numpy as np
 from skeverywhere._core.problem import Function
 
 Observer = Callable[[Callable[[], Function] | None], bool]
-SHOWN = ("objective", "gap", "n_violated")
+SHOWN = ("objective", "gap", "n_violated", "n_points", "n_boxes")
 
 
 class Monitor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
@@ -15,18 +16,26 @@ from skeverywhere._core.problem import (
     ERROR_BOUND,
     OBJECTIVE,
     Conflict,
+    Function,
     Key,
     Problem,
     Solution,
     Term,
     output_cache,
 )
+from skeverywhere._core.rows import Table
+from skeverywhere._core.sample import Sample
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere.constraints import LinearConstraint
 from skeverywhere.exceptions import InfeasibleToleranceError
 
 ELSEWHERE = "on other ranks"
+FLATTENED = (
+    "The hard constraints have flattened the model to nearly a constant: it explains under a third "
+    "of what it does without them. Check their directions. If they are right, this kind of model "
+    "cannot bend to them: use model='spline' with Increasing or Decreasing."
+)
 ROUNDING = (
     "Rounding in the predictions is the limit: centre and scale the columns, or raise alpha, tol "
     "or the tolerance."
@@ -53,11 +62,15 @@ def report(
     """Certify a solution, and line its multipliers and violations up with the given rows."""
     outputs = output_cache(solution.function)
 
+    skipped = {OBJECTIVE, *spec.requirements}  # A requirement gets a verdict instead.
+
     def measured(terms: Mapping[Key, Term]) -> dict[Key, np.ndarray]:
-        return {key: violations(t, outputs) for key, t in terms.items() if key[0] != OBJECTIVE}
+        return {key: violations(t, outputs) for key, t in terms.items() if key[0] not in skipped}
 
     violation, warning = measured(problem.terms), ""
-    certificate = certify(problem, solution, outputs, violation, spec.tol)
+    certificate = certify(
+        problem, solution, outputs, violation, spec.tol, spec.model._alpha is None
+    )
     if certificate.status == "not_converged":
         hard = {key: excess for key, excess in violation.items() if problem.terms[key].hard}
         warning = f"{_shortfall(certificate, data, hard)} {solution.advice or ROUNDING}"
@@ -101,25 +114,47 @@ def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, n
     return " ".join(sentences)
 
 
+def explained_share(train: Sample, function: Function) -> float:
+    """Return the share of the best constant's mean loss that a model saves."""
+    term = train.term(train.task.loss)
+    constant = torch.tensor(train.task.baseline).expand(len(train), -1)
+    own, plain = (
+        train.group.total((term.weight * term.loss.value(z, term.target)).sum().item())
+        for z in (term.combine(output_cache(function)), constant)
+    )
+    return 1 - own / plain if plain > 0 else 1.0
+
+
 def listed(rows: np.ndarray) -> str:
     shown = ", ".join(map(str, rows[:10]))
     return shown + (f" and {len(rows) - 10:,} more" if len(rows) > 10 else "")
 
 
 def infeasibility_error(
-    conflict: Conflict, positions: dict[str, np.ndarray], tolerance: float | np.ndarray, auto: bool
+    conflict: Conflict,
+    positions: dict[str, np.ndarray],
+    points: Mapping[str, Table],
+    tolerance: float | np.ndarray,
+    auto: bool,
 ) -> InfeasibleToleranceError:
     """Word a conflict. `positions` holds each owner's conflicting rows, as the user counts them."""
     rows = positions.get(ERROR_BOUND, np.empty(0, dtype=np.intp))
     others = {name: index for name, index in positions.items() if name != ERROR_BOUND}
-    named = " and ".join(f"{name!r} (rows {listed(index)})" for name, index in others.items())
+    places = {name: f"rows {listed(index)}" for name, index in others.items()}
+    for name, table in points.items():
+        values = np.asarray(table).tolist()
+        others[name] = np.arange(len(values))
+        places[name] = (
+            f"at the points {str(values[:3])[1:-1]:.300}{' and more' * (len(values) > 3)}"
+        )
+    named = " and ".join(f"{name!r} ({place})" for name, place in places.items())
     # In a distributed fit, all the conflicting rows may be on other ranks.
     if ERROR_BOUND not in positions and np.isinf(conflict.factor):
         message = (
             f"No model of this kind meets the hard constraints {named or ELSEWHERE}. Loosen one, "
             f"give it a finite gamma, or use a more flexible model.{conflict.reason}"
         )
-        return InfeasibleToleranceError(message, rows, np.inf, others)
+        return InfeasibleToleranceError(message, rows, np.inf, others, points)
 
     if np.ndim(tolerance):
         smallest = conflict.factor
@@ -139,4 +174,4 @@ def infeasibility_error(
             " tolerance='auto' is a quantile of an ordinary fit's errors, which the worst rows "
             "exceed by design, so it seldom suits gamma=np.inf."
         )
-    return InfeasibleToleranceError(message, rows, smallest, others)
+    return InfeasibleToleranceError(message, rows, smallest, others, points)

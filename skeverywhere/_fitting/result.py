@@ -1,5 +1,6 @@
 """What a solve returns: a value that predicts, measures rows, and reports on its training."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -47,6 +48,12 @@ class Predictor:
 
     def outputs(self, X: Table) -> np.ndarray:
         """Return predictions or logits, of shape (n_rows, n_outputs)."""
+        if (box := self.encoder.limits) is not None and not (inside := box.contains(X)).all():
+            warnings.warn(
+                f"{np.count_nonzero(~inside):,} of {len(inside):,} rows lie outside the domain, "
+                f"{box}. There a polynomial strays quickly, and no requirement is known to hold.",
+                stacklevel=3,
+            )
         return self.function.outputs(self.rows(X))
 
     def losses(self, X: Table, y: Table) -> np.ndarray:
@@ -76,7 +83,8 @@ class Predictor:
             return [sample.term(self.bounded_loss, tolerance=evaluate_tolerance(self.rule, sample))]
         if name not in self.constraints:
             raise ValueError(
-                f"There is no constraint {name!r}; the fitted ones are {list(self.constraints)}."
+                f"There is no constraint {name!r}; the fitted ones are {list(self.constraints)}. "
+                "A requirement on the domain has a verdict and no rows: see certificate_.verdicts."
             )
         return self.constraints[name]._terms(sample)
 

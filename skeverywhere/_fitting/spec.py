@@ -12,9 +12,11 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.rows import Table
 from skeverywhere._core.tasks import Task
+from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
 from skeverywhere.models.base import Model
 from skeverywhere.objectives import Objective
+from skeverywhere.requirements import Requirement
 from skeverywhere.solvers.base import Solver
 
 
@@ -42,6 +44,8 @@ class Spec:
     preprocessor: Transformer | None
     objective: Objective | Callable[[Tensor, Tensor], Tensor] | None
     constraints: Mapping[str, Constraint]
+    requirements: Mapping[str, Requirement]  # The constraints on the whole domain.
+    box: Box | None
     alpha: float
     intercept: bool
     tolerance_quantile: float

@@ -34,7 +34,7 @@ class TrainingSet:
         weight, total_weight = normalized_weights(weights, len(y), group)
         task, self.bounded_loss = spec.targets.fit(y, weight, group)
         y = task.check(y)
-        self.encoder = Encoder.fit(spec, X, y, weights, group)
+        self.encoder = Encoder.fit(spec, X, y, weights, task, group)
         rows = self.encoder(X)
         if len(rows) != len(y):
             raise ValueError(
@@ -52,6 +52,7 @@ class TrainingSet:
         self._extra = compilation.compile_constraints(spec.constraints, self.train)
         compilation.check_constraints(spec.constraints, self._extra, group)
         self._added: dict[Key, Term] = {}
+        self.imposed: dict[Key, Term] = {}  # What stands for the requirements on the domain.
         self.errors = self._objective = compilation.compile_objective(spec.objective, self.train)
         if spec.objective is not None or self.bounded_loss != task.loss:
             self.errors = self.train.term(self.bounded_loss)
@@ -65,7 +66,7 @@ class TrainingSet:
         train = self.train
         terms = compilation.with_error_bound(self._objective, self.errors, train, tolerance, gamma)
         return Problem(
-            terms=terms | self._extra,
+            terms=terms | self._extra | self.imposed,
             alpha=self._spec.alpha,
             intercept=self._spec.intercept,
             task=train.task,
@@ -75,7 +76,7 @@ class TrainingSet:
             sample_weight=self.weights,
             group=self.group,
             encode=train.encode,
-            domain=self.encoder.domain,
+            domain=self.encoder.inputs,
         )
 
     def extend(self, key: Key, term: Term) -> None:
@@ -95,7 +96,7 @@ class TrainingSet:
     def positions(self, key: Key, index: np.ndarray) -> np.ndarray:
         """Return the positions of a term's rows among the given ones, which added rows follow."""
         constraint = self._spec.constraints.get(key[0])
-        if self._kept is None or (constraint is not None and constraint._has_own_rows):
+        if self._kept is None or key in self.imposed or (constraint and constraint._has_own_rows):
             return index
         return np.r_[self._kept, len(self.full) + np.arange(len(self._added.get(key, ())))][index]
 

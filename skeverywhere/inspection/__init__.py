@@ -3,6 +3,7 @@
 from skeverywhere.inspection.displays.convergence import ConvergenceDisplay
 from skeverywhere.inspection.displays.errors import ErrorDistributionDisplay
 from skeverywhere.inspection.displays.multipliers import MultiplierDisplay
+from skeverywhere.inspection.displays.requirement import RequirementDisplay
 from skeverywhere.inspection.displays.trade_off import TradeOffDisplay
 from skeverywhere.inspection.generalization import GeneralizationBound, generalization_bound
 from skeverywhere.inspection.guarantees import ViolationBound, held_out_rows_needed, violation_bound
@@ -14,6 +15,7 @@ __all__ = [
     "ErrorDistributionDisplay",
     "GeneralizationBound",
     "MultiplierDisplay",
+    "RequirementDisplay",
     "TradeOffDisplay",
     "ViolationBound",
     "generalization_bound",

@@ -114,7 +114,9 @@ def _log_loss(probabilities: np.ndarray, y: np.ndarray, classes: np.ndarray) -> 
     return -np.log(np.fmax(true, np.finfo(np.float64).eps))
 
 
-def per_row(source: Any, X: Any, n_rows: int, parameter: str) -> tuple[Any, Any]:
+def per_row(
+    source: Any, X: Any, n_rows: int, parameter: str, noun: str = "values"
+) -> tuple[Any, Any]:
     """Return a column of `X`, a function of `X` or given values, and the column's name."""
     values, name = source(X) if callable(source) else source, None
     if isinstance(source, str | Integral):
@@ -123,13 +125,13 @@ def per_row(source: Any, X: Any, n_rows: int, parameter: str) -> tuple[Any, Any]
         name = next(iter(getattr(values, "columns", [f"column {source}"])))
         values = values.toarray() if hasattr(values, "toarray") else values
     if (shape := np.shape(values)) not in [(n_rows,), (n_rows, 1)]:
-        raise ValueError(f"{parameter} must give {n_rows} values, one a row; got shape {shape}.")
+        raise ValueError(f"{parameter} must give {n_rows} {noun}, one a row; got shape {shape}.")
     return values if len(shape) == 1 else np.asarray(values).ravel(), name
 
 
 def group_rows(groups: Any, X: Any, n_rows: int) -> list[list[int]]:
     members: dict[Any, list[int]] = {}
-    for row, label in enumerate(per_row(groups, X, n_rows, "groups")[0]):
+    for row, label in enumerate(per_row(groups, X, n_rows, "groups", "labels")[0]):
         members.setdefault(None if is_missing(label) else label, []).append(row)
     return list(members.values())
 

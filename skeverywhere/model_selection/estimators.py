@@ -8,9 +8,11 @@ import torch
 
 from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
+from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
 from skeverywhere.model_selection._inputs import DEFAULT_GAMMAS
 from skeverywhere.model_selection.search import GammaSearch
+from skeverywhere.requirements import Requirement
 
 
 class PointwiseConstrainedRegressorCV(GammaSearch, PointwiseConstrainedRegressor):
@@ -33,7 +35,7 @@ class PointwiseConstrainedRegressorCV(GammaSearch, PointwiseConstrainedRegressor
         The number of splits to fit in parallel.
     tolerance_quantile, side, model, loss, alpha, fit_intercept, preprocessor
         As in :class:`PointwiseConstrainedRegressor`.
-    objective, constraints, solver, tol, max_iter, device, random_state, verbose
+    objective, constraints, solver, tol, max_iter, device, random_state, verbose, domain
         As in :class:`PointwiseConstrainedRegressor`.
 
     Attributes
@@ -76,13 +78,14 @@ class PointwiseConstrainedRegressorCV(GammaSearch, PointwiseConstrainedRegressor
         fit_intercept: bool = True,
         preprocessor: Any = None,
         objective: Any = None,
-        constraints: Mapping[str, Constraint] | None = None,
+        constraints: Mapping[str, Constraint | Requirement] | None = None,
         solver: Any = "auto",
         tol: float = 1e-8,
         max_iter: int | None = None,
         device: str | torch.device = "auto",
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        domain: Box | None = None,
     ) -> None:
         self.tolerance = tolerance
         self.gammas = gammas
@@ -104,6 +107,7 @@ class PointwiseConstrainedRegressorCV(GammaSearch, PointwiseConstrainedRegressor
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+        self.domain = domain
 
 
 class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifier):
@@ -126,7 +130,7 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
         The number of splits to fit in parallel.
     tolerance_quantile, model, loss, alpha, fit_intercept, preprocessor, objective
         As in :class:`PointwiseConstrainedClassifier`.
-    constraints, solver, tol, max_iter, device, random_state, verbose
+    constraints, solver, tol, max_iter, device, random_state, verbose, domain
         As in :class:`PointwiseConstrainedClassifier`.
 
     Attributes
@@ -168,13 +172,14 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
         fit_intercept: bool = True,
         preprocessor: Any = None,
         objective: Any = None,
-        constraints: Mapping[str, Constraint] | None = None,
+        constraints: Mapping[str, Constraint | Requirement] | None = None,
         solver: Any = "auto",
         tol: float = 1e-8,
         max_iter: int | None = None,
         device: str | torch.device = "auto",
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        domain: Box | None = None,
     ) -> None:
         self.tolerance = tolerance
         self.gammas = gammas
@@ -195,3 +200,4 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+        self.domain = domain

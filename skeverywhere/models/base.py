@@ -13,6 +13,7 @@ class Model(Configurable):
     _accepts_sparse = True
     _accepts_nan = False
     _reads_domain = False  # Its rows are the coordinates of `Problem.domain`.
+    _warns_outside_domain = False
     _alpha: float | None = None  # What it uses in place of the estimator's alpha.
     _when_infeasible = ""  # A sentence on how to make the model more flexible.
     _ignores: tuple[str, ...] = ()  # Parameters of the estimator that must keep their defaults.

@@ -8,7 +8,7 @@ import torch
 from scipy import sparse
 
 from skeverywhere._core.problem import Problem
-from skeverywhere._core.rows import CPU, Rows, blocks
+from skeverywhere._core.rows import CPU, FeatureRows, Rows, blocks
 from skeverywhere.models.base import Model
 
 
@@ -16,6 +16,10 @@ class FeatureMap(Protocol):
     """Fixed features of the rows. Equal maps give equal features."""
 
     def __call__(self, rows: Rows) -> Rows: ...
+
+
+def featurize(features: FeatureMap, rows: Rows) -> Rows:
+    return rows if isinstance(rows, FeatureRows) else features(rows)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class LinearFunction:
         weights = torch.tensor(self.coef.T)
         result = np.empty((len(rows), len(self.coef)))
         for block in blocks(len(rows), len(weights)):
-            features = self.features(rows.subset(block)).take(slice(None), CPU)
+            features = featurize(self.features, rows.subset(block)).take(slice(None), CPU)
             result[block] = (features @ weights).numpy()
         result += self.intercept
         return result
@@ -52,7 +56,10 @@ class LinearFunction:
 
     def largest_sum(self, rows: Rows) -> float:
         spans = blocks(len(rows), self.coef.shape[1])
-        sizes = (abs(self.features(rows.subset(span)).data.astype(np.float64)) for span in spans)
+        sizes = (
+            abs(featurize(self.features, rows.subset(span)).data.astype(np.float64))
+            for span in spans
+        )
         return float(max((size @ abs(self.coef.T) + abs(self.intercept)).max() for size in sizes))
 
     def squared_norm(self) -> float:

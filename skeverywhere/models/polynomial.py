@@ -99,7 +99,7 @@ class Polynomial(Linear):
     """
 
     _accepts_sparse = False
-    _reads_domain = True
+    _reads_domain = _warns_outside_domain = True
     _alpha = 0.0
     _ignores = ("alpha",)
     _when_infeasible = " A higher degree gives a more flexible polynomial."

@@ -47,10 +47,6 @@ class RowLoss(ABC):
         """Return the 1-norm of each row's gradient, as a column. Only convex losses know it."""
         raise NotImplementedError
 
-    def relaxed(self) -> "RowLoss | None":
-        """Return a loss below this one whose bounds are linear inequalities, if this has none."""
-        return None
-
     def on_side(self, side: str) -> "RowLoss":
         """Return the loss of errors in one direction, "over" or "under"."""
         raise ValueError("side needs a built-in loss. Put the direction into your own function.")
@@ -107,6 +103,10 @@ class SmoothLoss(RowLoss):
 
     def straightened(self, tolerance: Tensor, n_outputs: int) -> "Straightened | None":
         """Return linear inequalities that say `error` ≤ `tolerance`, if there are any."""
+        return None
+
+    def relaxed(self, tolerance: Tensor) -> "Straightened | None":
+        """Return linear inequalities that follow from a bound which cannot be straightened."""
         return None
 
 

@@ -73,8 +73,9 @@ class MultinomialLogLoss(SmoothLoss):
     def value(self, z: Tensor, target: Tensor) -> Tensor:
         return self._loss(log_probabilities(z), target).squeeze(1)
 
-    def relaxed(self) -> RowLoss:
-        return PairwiseLogLoss()
+    def relaxed(self, tolerance: Tensor) -> Straightened:
+        """Against each rival alone, the true class must do at least as well."""
+        return BinaryLogLoss().straightened(tolerance, 1)._replace(loss=RivalLead())
 
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
         log_p = log_probabilities(z)
@@ -91,14 +92,6 @@ class MultinomialLogLoss(SmoothLoss):
         total = row_sum(change)
         change = (change - p * total).div_(1 + total)  # So that p + change sums to 1.
         return change, relative_entropy((p + change).clamp_(min=0), log_p)
-
-
-@dataclass(frozen=True)
-class PairwiseLogLoss(MultinomialLogLoss):
-    """The log loss against the strongest rival alone. It is only ever straightened."""
-
-    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
-        return BinaryLogLoss().straightened(tolerance, 1)._replace(loss=RivalLead())
 
 
 @dataclass(frozen=True)
@@ -134,18 +127,18 @@ class ReverseDivergence(RowLoss):
 
 @dataclass(frozen=True)
 class Shortfall(PolyhedralLoss):
-    """ℓ = −scale·target·z, for one output and a target of ±1. The error leaves out the scale."""
+    """ℓ = −scale·target·z, for a target with a sign for each output. The error has no scale."""
 
     scale: float = 1.0
 
     def linear(self, z: Tensor, target: Tensor) -> Tensor:
-        return -self.scale * target * z
+        return row_sum(-self.scale * target * z)
 
     def slope(self, mixture: Tensor, target: Tensor) -> Tensor:
-        return self.linear(mixture, target)
+        return -self.scale * target * mixture
 
     def error(self, z: Tensor, target: Tensor) -> Tensor:
-        return -(target * z).squeeze(1)
+        return -row_sum(target * z).squeeze(1)
 
     def threshold(self, tolerance: Tensor) -> Tensor:
         return self.scale * tolerance

@@ -166,10 +166,13 @@ def whitening(
     is_sparse = any(sparse.issparse(view.rows.data) for view in views)
     if is_sparse or len(center) > settings.most_whitened_columns:
         basis = stack.scale_columns()
-    else:
-        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-            basis = stack.whiten()
-    return basis.transform, basis.inverse
+        return basis.transform, basis.inverse
+    with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+        basis = stack.whiten()
+    # Adam scales each coordinate by itself, and does best on the principal axes.
+    scaled = basis.inverse * stack.column_scale(basis.deviation)
+    axes = torch.linalg.svd(scaled, full_matrices=False).U
+    return basis.transform @ axes, axes.T @ basis.inverse
 
 
 def mean_squares(view: View, center: Tensor, group: Group) -> Tensor:
@@ -211,7 +214,7 @@ class _Stack(NamedTuple):
     def _basis(self, deviation: Tensor, transform: Tensor, inverse: Tensor) -> Basis:
         return Basis(self.mean, deviation, transform, inverse, self.intercept, self.ridge)
 
-    def _column_scale(self, deviation: Tensor) -> Tensor:
+    def column_scale(self, deviation: Tensor) -> Tensor:
         squares = deviation.square() + self.ridge
         if not squares.isfinite().all():
             raise ValueError("X has values too large to square in float64. Scale the columns.")
@@ -220,7 +223,7 @@ class _Stack(NamedTuple):
     def scale_columns(self) -> Basis:
         squares = [mean_squares(view, self.mean, self.group) for view in self.views]
         deviation = torch.stack(squares).sum(dim=0).sqrt()
-        scale = self._column_scale(deviation)
+        scale = self.column_scale(deviation)
         return self._basis(deviation, scale, _reciprocal(scale))
 
     def whiten(self) -> Basis:
@@ -230,7 +233,7 @@ class _Stack(NamedTuple):
             gram.addmm_(block.T, block)
         gram = self.group.sum(gram)
         deviation = gram.diagonal().sqrt()
-        scale = self._column_scale(deviation)
+        scale = self.column_scale(deviation)
         gram.diagonal().add_(self.ridge)
         gram.mul_(scale).mul_(scale.unsqueeze(1))
         factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
@@ -256,7 +259,7 @@ class _Stack(NamedTuple):
         """Keep only the span of the rows, in which the solution lies, so that T is narrow."""
         stacked = torch.cat([block for block, _ in self._blocks()])
         deviation = torch.linalg.vector_norm(stacked, dim=0)
-        scale = self._column_scale(deviation)
+        scale = self.column_scale(deviation)
         # A penalty fixes the metric in which the solution lies in the span, so columns cannot be
         # scaled one by one. Those of like size are spanned together, or the large would hide them.
         bands = torch.zeros_like(scale)

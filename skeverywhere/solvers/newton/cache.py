@@ -14,7 +14,7 @@ from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss
 from skeverywhere._core.problem import OBJECTIVE, Function, Inputs, Key, Problem, Term
 from skeverywhere._core.rows import Rows
 from skeverywhere._core.sample import equal_weights
-from skeverywhere.models.linear import FeatureMap, LinearFunction
+from skeverywhere.models.linear import FeatureMap, LinearFunction, featurize
 from skeverywhere.models.moments import column_moments
 from skeverywhere.solvers.newton.basis import View, fit_basis, mean_squares
 from skeverywhere.solvers.newton.conjugate_gradients import IterativeSystem
@@ -44,14 +44,15 @@ class Cache:
     ) -> None:
         self.features, self.device, self.settings = features, device, settings
         known = encoded or {}
-        self._encoded = {r: known[r] if r in known else features(r) for r in problem.views}
+        self._encoded = {
+            r: known[r] if r in known else featurize(features, r) for r in problem.views
+        }
         task, self._group = problem.task, problem.group
         self._baseline = torch.tensor(task.baseline).to(device)
         self._scales = Scales.of(task)
         self._sources: dict[Inputs, _Source] = {}
         self._direct: DirectSystem | None = None
         self._previous: Tensor | None = None
-        self._has_grown = False
 
         # A hard bound holds on a row however light, so the basis must resolve every row.
         lightest = settings.lightest_weight / self._group.total(len(problem.train))
@@ -81,7 +82,7 @@ class Cache:
         """Return a term's rows and their gain. Tiny steps are weighted up to a column's size."""
         for _, rows in inputs:
             if rows not in self._encoded:
-                self._encoded[rows] = self.features(rows)
+                self._encoded[rows] = featurize(self.features, rows)
         rows, constant = combine(tuple((sign, self._encoded[rows]) for sign, rows in inputs))
         view = View(rows, equal_weights(len(rows), self._group), constant)
         if constant:
@@ -95,12 +96,17 @@ class Cache:
     def _variances(self) -> Tensor:
         return torch.from_numpy(column_moments(*self._train[:2], self._group)[1])
 
-    def _admit(self, problem: Problem) -> None:
-        """Express the rows that came after the basis."""
-        for term in problem.terms.values():
-            if term.inputs not in self._sources:
-                self._add_source(term.inputs, *self._view(term.inputs))
-                self._has_grown = True
+    def covering(self, problem: Problem) -> "Cache":
+        """Return a cache for a problem that may have more rows than the basis has seen."""
+        new = [term.inputs for term in problem.terms.values() if term.inputs not in self._sources]
+        if not new:
+            return self
+        # Without a penalty, or in a subspace, the new rows may need directions that it lacks.
+        if self._ridge == 0 or self.basis.rank < len(self.basis.mean):
+            return Cache(problem, self.features, self.device, self.settings, self._encoded)
+        for inputs in new:
+            self._add_source(inputs, *self._view(inputs))
+        return self
 
     def _add_source(self, inputs: Inputs, view: View, gain: float) -> None:
         design = make_design(view, self.basis, self.settings.largest_copy)
@@ -108,7 +114,7 @@ class Cache:
 
     def unpenalized(self, problem: Problem) -> "Cache":
         """Return the cache of the same rows for a problem with alpha = 0."""
-        if self.basis.ridge == 0 and not self._has_grown:
+        if self.basis.ridge == 0:
             return self
         # The user's own alpha is not 0.
         with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
@@ -117,7 +123,6 @@ class Cache:
     def program(self, problem: Problem) -> Program:
         terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
         sources = list(dict.fromkeys(term.inputs for term in terms.values()))
-        self._admit(problem)
         parts: list[Part] = []
         targets: dict[Inputs, Tensor] = {}
         for key, term in terms.items():

@@ -41,8 +41,8 @@ class Evidence(NamedTuple):
 class Prover:
     """Looks for evidence against bounds on one set of rows."""
 
-    def __init__(self, problem: Problem, cache: Cache) -> None:
-        self._problem = replace(problem, alpha=0.0)
+    def __init__(self, problem: Problem, cache: Cache, relax: bool = False) -> None:
+        self._problem, self._relax = replace(problem, alpha=0.0), relax
         # Without the penalty, directions that it suppressed matter, and need their own scaling.
         self._cache = cache.unpenalized(self._problem)
         self._theta, self.settings = self._cache.parameters(None), cache.settings
@@ -80,10 +80,13 @@ class Prover:
         """Return the model that came nearest to the bounds last tried."""
         return self._cache.function(self._theta)
 
+    def linear_form(self, term: Term) -> Term:
+        return straighten_term(term, self._problem.task.n_outputs, self._relax)[0]
+
     def _straight(self, term: Term) -> Term:
         """Return the bound in linear form if it has one. A soft one gets the objective's units."""
         task = self._problem.task
-        term = straighten_term(equally_weighted(term, self._problem.group), task.n_outputs)[0]
+        term = self.linear_form(equally_weighted(term, self._problem.group))
         return replace(term, gamma=term.gamma * task.unit / term.loss.at_error(task.spread))
 
     def _least_total_excess(self, program: Program, negligible: float) -> Proof:
@@ -118,9 +121,12 @@ def examine(problem: Problem, cache: Cache, work: float = math.inf) -> Feasibili
     if bound := hard.get(BOUND):
         conflict = _tightest(prover, bound, others, problem, work)
         # Where some classes are separable the total excess has no minimum, and may give no proof.
-        if not (conflict or twins or prover.is_met) and (relaxed := bound.loss.relaxed()):
-            bound = replace(bound, loss=relaxed)
-            conflict = _tightest(Prover(problem, cache), bound, others, problem, work)
+        if (
+            not (conflict or twins or prover.is_met)
+            and problem.task.is_classification
+            and problem.task.n_outputs > 1
+        ):
+            conflict = _tightest(Prover(problem, cache, relax=True), bound, others, problem, work)
     # Where the two agree, the multipliers name just the rows that set the factor.
     if twins and not (conflict and conflict.factor > (1 - 1e-6) * twins.factor):
         conflict = twins
@@ -152,7 +158,7 @@ def _tightest(
     for _ in range(prover.settings.max_conflict_rounds):
         scaled = replace(bound, tolerance=factor * bound.tolerance, gamma=1.0)
         evidence = prover.evidence({BOUND: scaled, **others}, negligible)
-        growth = 1.0 if evidence is None else _proved_growth(scaled, evidence, problem)
+        growth = 1.0 if evidence is None else _proved_growth(prover, scaled, evidence, problem)
         if evidence is None or growth < 1 + 1e-11:
             break
         factor *= growth
@@ -164,15 +170,14 @@ def _tightest(
     return conflict
 
 
-def _proved_growth(term: Term, evidence: Evidence, problem: Problem) -> float:
+def _proved_growth(prover: Prover, term: Term, evidence: Evidence, problem: Problem) -> float:
     """Return the factor on the tolerances that uses up the bound."""
     assert term.tolerance is not None
     rows = evidence.masses[BOUND].nonzero().ravel()
     mass, tolerance = evidence.masses[BOUND][rows], term.tolerance[rows]
 
     def allowance(growth: float) -> float:
-        grown = replace(term, tolerance=growth * tolerance)
-        grown = straighten_term(grown, problem.task.n_outputs)[0]
+        grown = prover.linear_form(replace(term, tolerance=growth * tolerance))
         assert grown.tolerance is not None
         return problem.group.total(torch.dot(mass, grown.loss.threshold(grown.tolerance)).item())
 

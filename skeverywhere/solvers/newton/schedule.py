@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.losses.base import FAR, row_sum
+from skeverywhere._core.losses.logits import Shortfall
+from skeverywhere._core.problem import BOUND
 from skeverywhere.solvers.newton.basis import EPS
 from skeverywhere.solvers.newton.envelopes import DualState, dot
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
@@ -48,7 +50,9 @@ class PenaltySchedule:
         # The tightest row sets the scale: a bound too loose to matter must not.
         tightest = self._size.masked_fill(self._size == 0, math.inf).min().item()
         self._least_scale = -self._group.largest(-tightest)
-        if math.isinf(self._least_scale):  # A threshold of zero has no scale of its own.
+        # A threshold of zero has no scale of its own, nor has a small margin around zero.
+        is_margin = isinstance(envelope.loss, Shortfall) and part.key != BOUND
+        if math.isinf(self._least_scale) or (is_margin and self._least_scale < 0.1 * natural):
             self._size += natural
             self._least_scale = natural * (1e-6 if part.tolerance is None else 0.1)
         # Differences of outputs are zero at a constant model, which says nothing of their size.

@@ -25,7 +25,7 @@ from skeverywhere._core.problem import (
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.newton.augmented_lagrangian import Ending, minimize
+from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Outcome, minimize
 from skeverywhere.solvers.newton.cache import Cache
 from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.infeasibility import examine
@@ -76,7 +76,7 @@ class Newton(Solver):
         self, problem: Problem, model: Model, start: Solution | None, settings: Settings
     ) -> Solution:
         if start is not None and isinstance(start.cache, Cache):
-            return _solve_in(start.cache, problem, start, settings)
+            return _solve_in(start.cache.covering(problem), problem, start, settings)
         return _solve_in(self._cache(problem, model, settings), problem, start, settings)
 
     @torch.inference_mode()
@@ -124,13 +124,10 @@ def _solve_in(
     function, advice = cache.function(outcome.theta), ADVICE[outcome.ending]
     # A fit that the user cut short stays as it is.
     is_stuck = outcome.ending is Ending.STALLED or outcome.n_iter == cache.settings.max_iter
-    primal, complementarity, _ = outcome.progress
     if is_stuck and not holds(problem, output_cache(function)):
         function = _best_between(problem, function, nearest_to_feasible())
         advice = advice if holds(problem, output_cache(function)) else NO_ROOM
-    elif is_stuck or (
-        outcome.ending is Ending.CERTIFIED and complementarity > settings.tol * primal
-    ):
+    elif is_stuck or _is_blurred(problem, function, outcome, settings.tol):
         # The margin for rounding is a worst case, and a large ρ blurs the bound. Try without both.
         bare = replace(program, settings=replace(cache.settings, noise_factor=0.0))
         resume = outcome.resume._replace(relative_rho=cache.settings.warm_relative_rho)
@@ -147,6 +144,17 @@ def _solve_in(
         if mu is not None and part.tolerance is not None
     }
     return Solution(function, multipliers, outcome.n_iter, outcome.proof.bound, advice, cache=cache)
+
+
+def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:
+    """Say whether a certified solve has lost more than `tol` to its margin, or to drift."""
+    primal, complementarity, _ = outcome.progress
+    if outcome.ending is not Ending.CERTIFIED or outcome.rounding <= tol * primal:
+        return False
+    return (
+        complementarity > tol * primal
+        or objective(problem, function) > primal + outcome.rounding / 10
+    )
 
 
 def _best_between(problem: Problem, start: LinearFunction, end: Function) -> LinearFunction:
@@ -170,7 +178,7 @@ def _first_guess(
         return cold
     theta = cache.parameters(start.function)
     # A model of data on another scale is far worse than none.
-    is_foreign = start.cache is not cache
+    is_foreign = start.cache is None
     worst = cache.settings.worst_warm_start
     if is_foreign and not _mean_loss(program, theta) <= worst * _mean_loss(program, cold.theta):
         return cold

@@ -16,11 +16,12 @@ from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
 from skeverywhere._core.sample import equal_weights
 
 
-def straighten_term(term: Term, n_outputs: int) -> tuple[Term, Tensor | None]:
+def straighten_term(term: Term, n_outputs: int, relax: bool = False) -> tuple[Term, Tensor | None]:
     """Return the bound without its cost, and the factor by which that scales its multipliers."""
     line = None
     if isinstance(term.loss, SmoothLoss) and term.tolerance is not None:
         line = term.loss.straightened(term.tolerance, n_outputs)
+        line = line or (term.loss.relaxed(term.tolerance) if relax else None)
     if line is None:
         return replace(term, cost=0.0), None
     slope = line.slope.masked_fill(line.tolerance.isinf(), 1.0)

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 from skeverywhere._core.problem import Function, Problem
 from skeverywhere._core.rows import CPU, Index, Rows
 from skeverywhere._core.sample import equal_weights
-from skeverywhere.models.linear import Linear, LinearFunction
+from skeverywhere.models.linear import Linear, LinearFunction, featurize
 from skeverywhere.models.moments import column_means
 from skeverywhere.solvers.base import Settings
 from skeverywhere.solvers.newton.basis import View, apply, whitening
@@ -45,7 +45,7 @@ class TrainableLinear(Trainable):
         super().__init__(problem, settings.device)
         task, group = problem.task, problem.group
         self._features = model._fit_features(problem, settings.seed)
-        self._views = {rows: self._features(rows) for rows in problem.views}
+        self._views = {rows: featurize(self._features, rows) for rows in problem.views}
         train, *others = self._views.values()
         baseline = torch.tensor(task.baseline, dtype=torch.float64)
         self._spread, self._ridge = task.spread, problem.alpha * task.spread**2 / task.unit

@@ -1,0 +1,120 @@
+"""The finitely many inequalities that stand for a claim during a fit."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from skeverywhere._core.claim import Claim
+from skeverywhere._core.domain import Domain
+from skeverywhere._core.losses.logits import Shortfall
+from skeverywhere._core.problem import Inputs, Term
+from skeverywhere._core.rows import FeatureRows, Rows
+from skeverywhere._core.tasks import Task
+from skeverywhere.domains.proofs.additive import Conditions
+from skeverywhere.domains.search import coefficients
+
+SMALLEST_MARGIN = 1e-13
+SIGN_UNIT = 2.0**-40  # A stencil's weights are multiples of this, so that they add up exactly.
+
+
+class Block(NamedTuple):
+    """Inequalities of one shape. The term's tolerance holds each one's factor on the limit."""
+
+    term: Term
+    points: np.ndarray  # Where in the domain each binds.
+    necessary: bool  # Whether the claim implies them, so that they can prove a conflict.
+
+
+class Imposition:
+    """A claim, the inequalities gathered for it so far, and the margin kept inside it."""
+
+    def __init__(self, name: str, claim: Claim, domain: Domain, task: Task, margin: float) -> None:
+        self.name, self.claim, self.margin = name, claim, margin
+        self.greatest_margin = max(10 * margin, 1e-5)
+        self.worst = -math.inf  # The largest value that the last verdict found.
+        self.blocks: dict[Hashable, Block] = {}
+        self._width = 1.0 if claim.axis is None else (domain.high - domain.low)[claim.axis]
+        self._size = task.spread / self._width**claim.order  # A typical value of the derivative.
+        self._loss = Shortfall(task.unit / task.spread)
+
+    @property
+    def aim(self) -> float:
+        return self.claim.limit - self.margin * self._size
+
+    def is_near_limit(self, values: np.ndarray) -> np.ndarray:
+        """Mark the values that have used up half of the margin."""
+        return values > (self.aim + self.claim.limit) / 2
+
+    def widen(self) -> bool:
+        """Keep further inside, which makes a proof easier. Say whether that was allowed."""
+        wider = min(10 * self.margin, self.greatest_margin)
+        self.margin, is_wider = wider, wider > self.margin
+        return is_wider
+
+    def narrow(self) -> None:
+        """Ask for less, since the margin or a sufficient condition left no feasible model."""
+        self.margin = self.margin / 100 if self.margin > 100 * SMALLEST_MARGIN else 0.0
+        self.greatest_margin = self.margin
+        self.blocks = {shape: block for shape, block in self.blocks.items() if block.necessary}
+
+    def terms(self, *, bare: bool) -> Iterator[tuple[Hashable, Term]]:
+        """Yield the hard terms. `bare` ones are implied by the claim: they ask for nothing more."""
+        limit = self.claim.limit if bare else self.aim
+        for shape, (term, _, necessary) in self.blocks.items():
+            if necessary or not bare:
+                yield shape, replace(term, tolerance=limit * self._factors(shape))
+
+    def prices(self, shape: Hashable, multipliers: np.ndarray) -> np.ndarray:
+        """Return how far the objective would fall, for each unit by which a limit is loosened."""
+        weight = self.blocks[shape].term.weight
+        return multipliers * self._loss.scale * (weight * self._factors(shape)).numpy()
+
+    def _factors(self, shape: Hashable) -> torch.Tensor:
+        factors = self.blocks[shape].term.tolerance
+        assert factors is not None
+        return factors
+
+    def add_conditions(self, conditions: Conditions) -> None:
+        """Add inequalities on a linear model's weights, each scaled to the size of a prediction."""
+        norms = np.linalg.norm(conditions.rows, axis=1)
+        factors = np.full(len(norms), self._width**self.claim.order)
+        if norms.any():
+            factors[norms > 0] *= norms[norms > 0].min() / norms[norms > 0]
+        rows = factors[:, None] * conditions.rows
+        inputs = (1.0, FeatureRows(rows)), (-1.0, FeatureRows(np.zeros_like(rows)))
+        self._add(conditions.exact, inputs, factors, conditions.points, conditions.exact)
+
+    def add_stencils(self, stencils: np.ndarray, encode: Callable[[np.ndarray], Rows]) -> None:
+        """Add the divided differences over points of the domain."""
+        weights = coefficients(self.claim, stencils)
+        factors = 1 / np.abs(weights).max(axis=1)
+        signs = np.round(weights * factors[:, None] / SIGN_UNIT) * SIGN_UNIT
+        if self.claim.order:
+            signs[:, 1] -= signs.sum(axis=1)
+        # Differences of very unequal size would need unequal penalty parameters.
+        shapes = np.column_stack([signs, np.floor(np.log10(factors) / 2)])
+        for shape in np.unique(shapes, axis=0):
+            alike = (shapes == shape).all(axis=1)
+            views = map(encode, stencils[alike].transpose(1, 0, 2))
+            inputs = tuple(zip(shape[:-1].tolist(), views, strict=True))
+            points = stencils[alike, self.claim.order // 2]
+            self._add(tuple(shape), inputs, factors[alike], points, True)
+
+    def _add(
+        self,
+        shape: Hashable,
+        inputs: Inputs,
+        factors: np.ndarray,
+        points: np.ndarray,
+        necessary: bool,
+    ) -> None:
+        target = -torch.tensor(self.claim.weights).expand(len(points), -1)
+        weight = torch.full((len(points),), 1 / len(points), dtype=torch.float64)
+        term = Term(inputs, self._loss, target, weight, 0.0, torch.tensor(factors), math.inf)
+        if (old := self.blocks.get(shape)) is not None:
+            term, points = old.term.extended(term), np.vstack([old.points, points])
+        self.blocks[shape] = Block(term, points, necessary)

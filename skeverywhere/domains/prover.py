@@ -1,0 +1,68 @@
+"""Chooses the proof that suits a fitted model."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from skeverywhere._core.claim import Attempt, Claim, Readout
+from skeverywhere._core.domain import Domain
+from skeverywhere._core.problem import Function
+from skeverywhere._fitting.domain import collapsed
+from skeverywhere._fitting.encoder import Encoder
+from skeverywhere._fitting.spec import Transformer
+from skeverywhere.domains.proofs import additive, kernel, network, polynomial
+from skeverywhere.domains.proofs.branch_and_bound import Progress
+from skeverywhere.domains.readout import read
+from skeverywhere.models.kernel import KernelFeatures
+from skeverywhere.models.linear import Identity
+from skeverywhere.models.mlp import MLPFunction
+from skeverywhere.models.polynomial import ChebyshevFeatures
+from skeverywhere.models.spline.features import SplineFeatures
+
+ADDITIVE = (Identity, SplineFeatures)
+BY_BRANCHING: dict[type, Callable[..., Attempt]] = {
+    ChebyshevFeatures: polynomial.prove,
+    KernelFeatures: kernel.prove,
+    MLPFunction: network.prove,
+}
+NO_BOUNDS = (
+    "no bound is known on this kind of model; a linear model, Spline, Polynomial, Kernel or MLP "
+    "would allow a proof"
+)
+HELD_BEHIND_STEPS = (
+    "a column is left out of the model behind a Pipeline's steps; passing them as preprocessor= "
+    "would allow a proof"
+)
+
+
+class Prover:
+    """Proves claims on one domain, about any model behind one encoder."""
+
+    def __init__(
+        self, encoder: Encoder, domain: Domain, before: Sequence[Transformer] = ()
+    ) -> None:
+        """`before` are the steps of a Pipeline that lead up to the encoder."""
+        self._held, self.domain = encoder.held, domain
+        self.readout: Readout | str = HELD_BEHIND_STEPS
+        if not (before and self._held):
+            self.domain = collapsed(domain, self._held)
+            steps = [step for step in (*before, encoder.preprocessor) if step is not None]
+            self.readout = read(steps, self.domain, self.domain.rows, encoder.inputs)
+        else:
+            self._held = {}
+
+    def holds_identically(self, claim: Claim) -> bool:
+        return claim.axis in self._held and claim.limit >= 0
+
+    def prove(self, function: Function, claim: Claim, progress: Progress | None = None) -> Attempt:
+        nowhere = np.empty((0, len(self.domain.axes)))
+        if claim.axis in self._held:
+            return Attempt(self.holds_identically(claim), nowhere)
+        if isinstance(self.readout, str):
+            return Attempt(False, nowhere, self.readout)
+        kind = type(getattr(function, "features", function))
+        if kind in ADDITIVE:
+            return additive.prove(function, self.readout, self.domain, claim)  # type: ignore[arg-type]
+        if kind in BY_BRANCHING:
+            return BY_BRANCHING[kind](function, self.readout, self.domain, claim, None, progress)
+        return Attempt(False, nowhere, NO_BOUNDS)

@@ -1,0 +1,35 @@
+"""Brings a model within bounds on its values by shrinking it, which keeps its shape."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from skeverywhere._core.problem import Function
+from skeverywhere.models.linear import LinearFunction
+from skeverywhere.models.network import NetworkFunction
+
+Excess = tuple[float, float, float]  # sign·f must be at most an aim, and reaches this worst value.
+
+
+def shrunk(function: Function, bounds: Sequence[Excess], outputs: np.ndarray) -> Function:
+    """Return anchor + t·(f − anchor), for a model of one output with these training outputs."""
+    upper = min((aim for sign, aim, _ in bounds if sign > 0), default=np.inf)
+    lower = max((-aim for sign, aim, _ in bounds if sign < 0), default=-np.inf)
+    if np.isfinite(upper - lower):
+        anchor = (lower + upper) / 2
+    else:  # The end of the outputs that is free stays where it is.
+        anchor = min(outputs.min(), upper) if np.isfinite(upper) else max(outputs.max(), lower)
+    shares = [(aim - s * anchor) / (worst - s * anchor) for s, aim, worst in bounds if worst > aim]
+    t = max(min(shares, default=1.0), 0.0)
+    if isinstance(function, LinearFunction):
+        intercept = anchor + t * (function.intercept - anchor)
+        return replace(function, coef=t * function.coef, intercept=intercept)
+    assert isinstance(function, NetworkFunction)
+    network = copy.deepcopy(function)
+    network.baseline, network.spread = (
+        anchor + t * (function.baseline - anchor),
+        t * function.spread,
+    )
+    return network
