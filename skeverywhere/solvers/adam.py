@@ -11,7 +11,7 @@ from skeverywhere._core.problem import Problem, Solution, output_cache
 from skeverywhere.models.base import Model
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.training.descent import Descent, Plan, Sampler
-from skeverywhere.solvers.training.finish import finish
+from skeverywhere.solvers.training.lagrangian import STOPPED, finish
 from skeverywhere.solvers.training.start import live_problem, objection_to
 from skeverywhere.solvers.training.terms import LiveProblem
 from skeverywhere.solvers.training.validation import EarlyStopping, Split, given_rows
@@ -173,7 +173,12 @@ class Adam(Solver):
             for epoch in range(1, plan.n_epochs + 1):
                 descent.run_epoch()
                 record = live.summary() | {"learning_rate": plan.learning_rate(descent.n_steps)}
-                objectives.append(_finite(record["objective"], epoch, plan))
+                if not math.isfinite(record["objective"]):
+                    raise ValueError(
+                        f"Training diverged in epoch {epoch}: the objective is no longer finite. "
+                        f"Pass solver=Adam(learning_rate=...) with less than {plan.first_rate:g}."
+                    )
+                objectives.append(record["objective"])
                 if stopping is not None:
                     record |= stopping.judge(may_keep=descent.n_steps > plan.warmup)
                 interrupted = settings.report(record, epoch / plan.n_epochs, live.snapshot)
@@ -204,7 +209,7 @@ class Adam(Solver):
     ) -> str | None:
         """Drive the violations of hard constraints to zero, or say why some are left."""
         if interrupted:
-            return "A callback stopped the training."
+            return STOPPED
         if not self.finish:
             return "Adam alone seldom meets hard constraints exactly: leave its finish on."
         if finish(live, chunk_size, self.finish, settings.report):
@@ -225,15 +230,6 @@ def _divergence(objectives: list[float], problem: Problem) -> str | None:
             f"{last:.3g}. Pass solver=Adam(learning_rate=...) with a smaller rate."
         )
     return None
-
-
-def _finite(objective: float, epoch: int, plan: Plan) -> float:
-    if not math.isfinite(objective):
-        raise ValueError(
-            f"Training diverged in epoch {epoch}: the objective is no longer finite. "
-            f"Pass solver=Adam(learning_rate=...) with less than {plan.first_rate:g}."
-        )
-    return objective
 
 
 def _idle_multipliers(plan: Plan) -> str | None:

@@ -11,13 +11,11 @@ from skeverywhere.models.linear import Linear
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.network import DEFAULT_CHUNK_SIZE
 from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.training.finish import finish
-from skeverywhere.solvers.training.lagrangian import AugmentedLagrangian
+from skeverywhere.solvers.training.lagrangian import STOPPED, AugmentedLagrangian, finish
 from skeverywhere.solvers.training.start import live_problem, objection_to
 from skeverywhere.solvers.training.terms import LiveProblem
 
 LINEAR_PASSES, NETWORK_PASSES = 10_000, 1000
-STOPPED = "A callback stopped the training."
 NOT_RESTORED = (
     "A search for any model within the constraints failed too, so they may be infeasible: check "
     "those rows, loosen the constraints or give them a finite gamma."
@@ -122,7 +120,7 @@ def _converge(
         is_stationary = lagrangian.run_round(min(200, left), margin=1e-6, rtol=rtol)
         record = live.summary()
         stop = settings.report(record, lagrangian.n_passes / max_passes, live.snapshot)
-        is_complementary = lagrangian.complementarity() <= settings.tol * abs(record["objective"])
+        is_complementary = lagrangian.is_complementary(record["objective"], settings.tol)
         if is_stationary and (lagrangian.is_at_limit or (is_complementary and live.holds())):
             return None
         if stop:
@@ -144,9 +142,7 @@ def _descend(
         record = live.summary()
         if settings.report(record, lagrangian.n_passes / max_passes, live.snapshot):
             return False
-        if is_stationary and lagrangian.complementarity() <= settings.tol * abs(
-            record["objective"]
-        ):
+        if is_stationary and lagrangian.is_complementary(record["objective"], settings.tol):
             break
         lagrangian.rescale()
     return True

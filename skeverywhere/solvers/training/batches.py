@@ -1,8 +1,7 @@
 """Batches of rows, and the way of their data to the device."""
 
 from collections.abc import Callable
-from functools import cached_property
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,12 @@ from skeverywhere.models.records import move
 HOST_BUDGET = 2**29  # Bytes of prepared inputs to keep where free memory is unknown: 512 MiB.
 
 
+@dataclass(eq=False)
 class Batch:
-    """The positions of some rows, on the device, and on demand on the host."""
+    """The positions of some rows."""
 
-    def __init__(self, index: Tensor, order: np.ndarray, start: int) -> None:
-        self.index = index
-        self.size = index.shape[0]
-        self._order, self._start = order, start
-
-    @cached_property
-    def positions(self) -> np.ndarray:
-        return self._order[self._start : self._start + self.size]
+    index: Tensor  # On the device.
+    positions: np.ndarray  # On the host.
 
 
 Feed = Callable[[Batch], Any]  # Gives a batch of one view, as the model reads it.
@@ -33,9 +27,9 @@ Feed = Callable[[Batch], Any]  # Gives a batch of one view, as the model reads i
 
 def split(order: np.ndarray, n_batches: int, device: torch.device) -> list[Batch]:
     """Cut row positions into batches whose sizes differ by at most one."""
-    bounds = (np.arange(n_batches + 1) * len(order) // n_batches).tolist()
-    parts = torch.from_numpy(order).to(device).split([b - a for a, b in pairwise(bounds)])
-    return [Batch(part, order, start) for part, start in zip(parts, bounds, strict=False)]
+    on_host = np.split(order, np.arange(1, n_batches) * len(order) // n_batches)
+    on_device = torch.from_numpy(order).to(device).split([len(part) for part in on_host])
+    return list(map(Batch, on_device, on_host))
 
 
 def input_budget(device: torch.device) -> int:

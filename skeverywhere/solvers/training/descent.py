@@ -138,8 +138,9 @@ class Descent:
         roots: list[Tensor] = []
         slopes: list[Tensor] = []
         for cohort, batch in zip(self._live.cohorts, batches, strict=True):
+            scale = cohort.n_rows / len(batch.positions)
             for term, losses in cohort.evaluate(batch):
-                slope = term.weight.index_select(0, batch.index).mul_(cohort.n_rows / batch.size)
+                slope = term.weight.index_select(0, batch.index).mul_(scale)
                 if term in self._ascents:
                     slope.mul_(self._ascents[term]._step(losses, batch.index).add_(term.cost))
                 else:

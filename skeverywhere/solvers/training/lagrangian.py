@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.objective import hinge_and_complementarity
+from skeverywhere.solvers.base import Report
 from skeverywhere.solvers.training.quasi_newton import QuasiNewton
 from skeverywhere.solvers.training.terms import LiveProblem, LiveTerm
 
 GROWTH = 4.0
 GREATEST_RELATIVE_RHO = 1e9
+STOPPED = "A callback stopped the training."
 
 # From a term's losses on some rows, to values and their slopes in those losses.
 RowFunction = Callable[[LiveTerm, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -168,7 +170,28 @@ class AugmentedLagrangian:
         for part in self._parts.values():
             part.increase_rho()
 
-    def complementarity(self) -> float:
-        """Return Σ w·|gamma·max(g, 0) − λg|, in the objective's units."""
+    def is_complementary(self, objective: float, tol: float) -> bool:
+        """Say whether Σ w·|gamma·max(g, 0) − λg| is within `tol` of the objective's size."""
         total = self._group.total(sum(part.complementarity() for part in self._parts.values()))
-        return self._live.problem.task.unit * total
+        return self._live.problem.task.unit * total <= tol * abs(objective)
+
+
+def finish(live: LiveProblem, chunk_size: int, max_passes: int, report: Report) -> bool:
+    """Work on the hard constraints until they hold, and return whether they do.
+
+    Short rounds that aim well inside the bounds usually get there first. Later rounds are longer
+    and aim less far inside, in case the bounds leave little room.
+    """
+    trainable = live.trainable
+    lagrangian = AugmentedLagrangian(live, chunk_size)
+    length, margin = 15.0, trainable.margin
+    while (left := max_passes - lagrangian.n_passes) > 0:
+        is_stationary = lagrangian.run_round(min(int(length), left), margin, rtol=1e-10)
+        stop = report(live.summary(), 1.0, live.snapshot)
+        if live.holds():
+            return True
+        if stop or (is_stationary and lagrangian.is_at_limit):
+            break
+        lagrangian.increase_rho()
+        length, margin = 1.2 * length, max(0.8 * margin, trainable.margin / 100)
+    return False

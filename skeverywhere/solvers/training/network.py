@@ -63,7 +63,7 @@ class TrainableNetwork(Trainable):
     def _forward(self, rows: Rows, batch: Batch) -> Tensor:
         output = self._module(self._inputs(rows, batch))
         if output.ndim != 2:
-            output = output.reshape(batch.size, -1)
+            output = output.reshape(len(batch.positions), -1)
         return torch.add(self._baseline, output, alpha=self._spread)
 
     def outputs(self, views: Sequence[Rows], batch: Batch) -> list[Tensor]:

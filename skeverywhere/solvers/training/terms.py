@@ -139,9 +139,8 @@ class LiveProblem:
         aligned: dict[Rows, list[LiveTerm]] = {}
         for live in self.terms.values():
             views = [rows for _, rows in live.term.inputs]
-            aligned.setdefault(problem.train if problem.train in views else views[0], []).append(
-                live
-            )
+            leading = problem.train if problem.train in views else views[0]
+            aligned.setdefault(leading, []).append(live)
         self.cohorts = [Cohort(terms, trainable) for terms in aligned.values()]
 
     def chunks(self, size: int) -> list[tuple[Cohort, Batch]]:

@@ -11,7 +11,7 @@ from sklearn.utils import check_consistent_length
 
 from skeverywhere._core.problem import BOUND, Key, Problem, Solution, Term
 from skeverywhere._core.rows import Rows, unwrap_tensor
-from skeverywhere._core.sample import normalized_weights
+from skeverywhere._core.sample import equal_weights
 from skeverywhere.solvers.training.terms import LiveProblem
 
 LOSS = ("loss", 0)
@@ -94,7 +94,7 @@ def given_rows(problem: Problem, X: Any, y: Any, criterion: str) -> Problem:
     task, bound = problem.task, problem.terms[BOUND]
     rows, y = problem.encode(unwrap_tensor(X)), task.check(unwrap_tensor(y))
     check_consistent_length(rows.data, y)
-    weight, _ = normalized_weights(None, len(rows), problem.group)
+    weight = equal_weights(len(rows), problem.group)
     terms = {}
     if criterion == "objective" and bound.constrained and not bound.hard:
         assert bound.tolerance is not None
