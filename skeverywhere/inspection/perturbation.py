@@ -9,12 +9,7 @@ from numpy.typing import ArrayLike
 from skeverywhere._estimators.unwrap import unwrap
 
 
-def sensitivity(
-    estimator: Any,
-    by: ArrayLike,
-    *,
-    rows: ArrayLike | None = None,
-) -> float:
+def sensitivity(estimator: Any, by: ArrayLike, *, rows: ArrayLike | None = None) -> float:
     """Predict how the objective would change if the tolerance were loosened.
 
     The prediction is −Σ w·λ·Δc, where Δc is the rise of each row's loss threshold. For an "optimal"

@@ -14,7 +14,7 @@ from skeverywhere._estimators.validation import check_bound
 from skeverywhere._fitting.fitter import Point
 from skeverywhere._fitting.result import Result
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.metrics._rows import check_fraction, tail_mean
+from skeverywhere.metrics._rows import check_fraction, row_weights, tail_mean, weighted_mean
 from skeverywhere.model_selection._inputs import (
     DEFAULT_GAMMAS,
     Data,
@@ -164,7 +164,7 @@ def tolerance_path(
 def _spaced_tolerances(estimator: Any, data: Data, n_points: int) -> np.ndarray:
     fitter, data = make_fitter(estimator, data)
     errors = fitter.fit(None, 0.0).measure(data.X, data.y).error
-    weight = np.ones(len(errors)) if data.sample_weight is None else data.sample_weight
+    weight = row_weights(data.sample_weight, errors)
     # A one-sided error is negative on the free side, and a tolerance cannot be.
     counted = (errors > 0) & (weight > 0)
     if not counted.any():
@@ -250,15 +250,12 @@ def _walk(
 
 
 def _measures(fit: Result, data: Data, fraction: float) -> dict[str, float]:
-    measures = fit.measure(data.X, data.y)
-    error, loss, violation = measures.error, fit.losses(data.X, data.y), measures.violation
-    weight = data.sample_weight
-    if weight is not None:
-        error, loss, violation, weight = (v[weight > 0] for v in (error, loss, violation, weight))
+    measures, loss = fit.measure(data.X, data.y), fit.losses(data.X, data.y)
+    error, weight = measures.error, data.sample_weight
     return {
-        "mean_loss": np.average(loss, weights=weight),
+        "mean_loss": weighted_mean(loss, weight),
         "tail_loss": tail_mean(loss, fraction, weight),
         "tail_error": tail_mean(error, fraction, weight),
-        "worst_error": error.max(),
-        "violation_rate": np.average(violation > 0, weights=weight),
+        "worst_error": error[row_weights(weight, error) > 0].max(),
+        "violation_rate": weighted_mean(measures.violation > 0, weight),
     }

@@ -11,11 +11,10 @@ from skeverywhere._core.rows import CPU, Rows, blocks
 
 def column_means(rows: Rows, weight: Tensor, group: Group) -> Tensor:
     """Return the weighted mean of each column. A constant column's mean is exact."""
+    first = group.gather(rows.take(slice(1), CPU)[0])[0]
     if sparse.issparse(rows.data):
         mean = group.sum(torch.from_numpy(rows.data.T @ weight.numpy()))
-        first = group.gather(rows.take(slice(1), CPU)[0])[0]
         return torch.where((mean - first).abs() <= 1e-12 * first.abs(), first, mean)
-    first = group.gather(rows.take(slice(1), CPU)[0])[0]
     shift = torch.zeros_like(first)
     for block in blocks(len(rows), len(first)):
         shift += weight[block].contiguous() @ (rows.take(block, CPU) - first)

@@ -9,14 +9,9 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import Rows
-from skeverywhere.models.estimator import (
-    AverageFunction,
-    response,
-    to_outputs,
-)
+from skeverywhere.models.estimator import AverageFunction, response, to_outputs
 from skeverywhere.solvers.reweight.ascent import MARGIN, aimed_threshold
 
 
@@ -60,9 +55,6 @@ class Average:
         """
         latest = to_outputs(self.responses[rows][:, :, -1], self.n_classes)
         return self.outputs(rows).lerp(latest, 0.2)
-
-    def meets_hard_constraints(self) -> bool:
-        return not any(violations(term, self.outputs).any() for term in self.terms if term.hard)
 
     def function(self) -> AverageFunction:
         used = np.flatnonzero(self.weights)

@@ -13,15 +13,12 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import has_fit_parameter
 
-from skeverywhere._core.objective import cost_and_complementarity, violations
+from skeverywhere._core.objective import cost_and_complementarity, holds, violations
 from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
 from skeverywhere._core.rows import concatenate
 from skeverywhere._core.tasks import Task
 from skeverywhere.models.base import Model
-from skeverywhere.models.estimator import (
-    AverageFunction,
-    EstimatorModel,
-)
+from skeverywhere.models.estimator import AverageFunction, EstimatorModel
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.reweight.ascent import Ascent
 from skeverywhere.solvers.reweight.average import Average
@@ -93,10 +90,10 @@ class Reweight(Solver):
             steepness = 10 * max([1.0, *(a.multipliers.max().item() for a in ascents.values())])
             average.rebalance(steepness, thorough=n_iter % 10 == 0)
             moved = [ascent.step(average.leaning_to_latest) for ascent in ascents.values()]
-            enough = n_iter >= n_rounds and average.meets_hard_constraints()
+            enough = n_iter >= n_rounds and holds(problem, average.outputs)
             if finished := enough or n_iter == most_rounds or not any(moved):
                 average.rebalance(steepness, thorough=True)
-                if not average.meets_hard_constraints():
+                if not holds(problem, average.outputs):
                     average.rebalance(1e3 * steepness, thorough=True)
             record = _record(problem, average, ascents)
             done = 1.0 if finished else n_iter / max(n_rounds, n_iter + 1)
@@ -107,7 +104,7 @@ class Reweight(Solver):
         advice = None
         if not finished:
             advice = f"A callback stopped the fit after {n_iter} rounds."
-        elif not average.meets_hard_constraints():
+        elif not holds(problem, average.outputs):
             advice = (
                 f"No average of {n_iter} reweighted fits met every hard constraint. Give the model "
                 "more capacity, raise max_iter or the tolerance, or use a finite gamma."
