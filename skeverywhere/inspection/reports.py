@@ -96,8 +96,7 @@ def group_summary(
     estimator, X, y
         As in :func:`row_report`.
     groups : str, int, callable or array-like of shape (n_samples,)
-        A column of `X` by name or position, a function from `X` to one label per row, or the
-        labels themselves, in the rows' order. Missing labels form a group of their own.
+        As in :func:`~skeverywhere.metrics.worst_group_error`. Labels follow the rows' order.
     constraint : str, default=None
         As in :func:`row_report`.
 

@@ -120,14 +120,8 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
     ----------
     tolerance : default="auto"
         As in :class:`PointwiseConstrainedClassifier`. "auto" is found on each split anew.
-    gammas : array-like of float, default=(0, 0.5, 1, 2, 5, 10, 20, 50)
-        The candidates. One that is infeasible on a split scores NaN and ranks last.
-    cv : int, splitter or iterable, default=None
-        As in `GridSearchCV`. None means five stratified folds.
-    scoring : str or callable, default=None
-        None means :func:`~skeverywhere.metrics.tail_scorer`, since `score` favours `gamma=0`.
-    n_jobs : int, default=None
-        The number of splits to fit in parallel.
+    gammas, cv, scoring, n_jobs
+        As in :class:`PointwiseConstrainedRegressorCV`. The five default folds are stratified.
     tolerance_quantile, model, loss, alpha, fit_intercept, preprocessor, objective
         As in :class:`PointwiseConstrainedClassifier`.
     constraints, solver, tol, max_iter, device, random_state, verbose, domain
@@ -135,12 +129,8 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
 
     Attributes
     ----------
-    gamma_ : float
-        The candidate with the best mean score.
-    best_score_ : float
-        That score.
-    cv_results_ : dict
-        The candidates and their test scores, under `GridSearchCV`'s keys.
+    gamma_, best_score_, cv_results_
+        As in :class:`PointwiseConstrainedRegressorCV`.
     best_estimator_ : PointwiseConstrainedClassifier
         The fit on all rows at `gamma_`. Its attributes, such as `certificate_` and `dual_coef_`,
         are this estimator's too.
