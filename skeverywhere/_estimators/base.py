@@ -83,7 +83,8 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         return self
 
     def _fitter(self, X: Table, y: Table, sample_weight: Table, group: Group) -> Fitter:
-        spec = make_spec(vars(self), self._defaults(), self._targets())
+        defaults = self._defaults()
+        spec = make_spec({k: getattr(self, k) for k in defaults}, defaults, self._targets())
         kind = ExchangeFitter if spec.requirements else Fitter
         return kind(spec, X, required_targets(y, self), sample_weight, group)
 

@@ -93,8 +93,11 @@ class ExchangeFitter(Fitter):
     def _first_margin(self, claim: Claim) -> float:
         if not self._is_additive:
             return self._budget.margin
-        is_straight = isinstance(getattr(self._model, "features", None), Identity)
-        return CONDITION_MARGINS[claim.order] if claim.order or is_straight else CURVE_MARGIN
+        features = self._model.features
+        if claim.order or isinstance(features, Identity):
+            return CONDITION_MARGINS[claim.order]
+        interacts = any(len(effect.inputs) > 1 for effect in features.effects)
+        return self._budget.margin if interacts else CURVE_MARGIN
 
     def _build_in(self) -> None:
         """Choose a network that meets what claims it can by construction."""
@@ -142,11 +145,18 @@ class ExchangeFitter(Fitter):
                     raise
                 blamed = [each for each in self._impositions if each.name in error.constraints]
             # Only points of the domain can prove a conflict, which this raises.
-            self._solve_under(tolerance, gamma, None, bare=True)
+            self._solve_bare(tolerance, gamma)
             for each in [each for each in blamed if each.margin] or self._impositions:
                 if not all(block.necessary for block in each.blocks.values()):
                     self._direct.discard(each)
                 each.narrow()
+
+    def _solve_bare(self, tolerance: Request, gamma: float) -> Solved:
+        """Solve under what the claims imply: with no margins, and points for sufficient conditions."""
+        for each in self._impositions:
+            if len(points := each.sufficient_points()):
+                each.add_stencils(np.unique(self._around(each.claim, points), axis=0), self._encode)
+        return self._solve_under(tolerance, gamma, None, bare=True)
 
     def _solve_under(
         self, tolerance: Request, gamma: float, callback: Callback | None, *, bare: bool
@@ -320,7 +330,7 @@ class ExchangeFitter(Fitter):
     def _true_bound(self, solved: Solved) -> float:
         """Return a lower bound for every model that meets the requirements, margin or none."""
         last = self._last
-        bound = self._solve_under(solved.rule, solved.gamma, None, bare=True).solution.bound
+        bound = self._solve_bare(solved.rule, solved.gamma).solution.bound
         self._last = last
         return bound
 

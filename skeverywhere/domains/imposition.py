@@ -68,6 +68,10 @@ class Imposition:
             if necessary or not bare:
                 yield shape, replace(term, tolerance=limit * self._factors(shape))
 
+    def sufficient_points(self) -> np.ndarray:
+        """Return where the inequalities bind that ask for more than the claim."""
+        return self.blocks[False].points if False in self.blocks else np.empty((0, 0))
+
     def prices(self, shape: Hashable, multipliers: np.ndarray) -> np.ndarray:
         """Return how far the objective would fall, for each unit by which a limit is loosened."""
         weight = self.blocks[shape].term.weight

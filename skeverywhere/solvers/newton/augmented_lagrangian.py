@@ -79,7 +79,10 @@ def minimize(
                 iterate.refresh()
 
         enough = max(settings.inexactness * iterate.progress.movement, 1e-3 * state.goal)
-        if ending is None and step.remaining <= enough:
+        # A bound needs the subproblem's exact active set, which an update would disturb again.
+        is_settling = state.missed is TRIVIAL and step.length > 0
+        is_settling &= state.n_attempts <= settings.settling_steps
+        if ending is None and step.remaining <= enough and not is_settling:
             if on_divergence is not None:
                 overshoots.append(schedule.overshoot(iterate, hard_only=True))
                 if _has_stopped_shrinking(overshoots, settings.slow_shrinking):

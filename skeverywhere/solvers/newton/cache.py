@@ -143,7 +143,7 @@ class Cache:
             self._group,
             self.settings,
             [self._sources[inputs].view for inputs in sources],
-            any(term.cost for term in terms.values()),
+            any(part.envelope.cost for part in parts),
         )
 
     def _origin(self, target: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class Program:
     settings: NewtonSettings
     # Each design's rows in the user's columns. Empty for a program that only supplies a start.
     stated: Sequence[View] = ()
-    has_cost: bool = True  # False where it only seeks a feasible model.
+    has_smooth_cost: bool = True  # Its gradient then vanishes with the objective.
 
     def at(
         self, theta: Tensor, duals: Sequence[DualState | None], outputs: list[Tensor] | None = None

@@ -43,7 +43,7 @@ class PenaltySchedule:
         self, part: Part, program: Program, loss: Tensor, relative_rho: float, objective: float
     ) -> None:
         self.part, self._group, envelope = part, program.group, part.envelope
-        self._settings, self._has_cost = program.settings, program.has_cost
+        self._settings, self._has_smooth_cost = program.settings, program.has_smooth_cost
         natural, threshold = part.natural_loss, envelope.threshold
         self._total_weight = self._group.total(envelope.weight.sum().item())
         self._size = threshold.abs().masked_fill_(threshold >= FAR, 0.0)
@@ -70,7 +70,7 @@ class PenaltySchedule:
 
     def _expected_multiplier(self, objective: float) -> float:
         """Guess the size of the multipliers. They vanish with the objective that they balance."""
-        if not self._has_cost:
+        if not self._has_smooth_cost:
             return self._greatest_multiplier
         balance = 10 * self._settings.first_multiplier * objective / self._scale
         return min(max(balance, 1e-12 * self._greatest_multiplier), self._greatest_multiplier)

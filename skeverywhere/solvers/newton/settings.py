@@ -62,6 +62,7 @@ class NewtonSettings:
     max_updates: int = 100
     max_updates_at_limit: int = 12  # Once rho can grow no more.
     retry_steps: int = 50  # For a second solve, after one that rounding held back.
+    settling_steps: int = 40  # Failed attempts at a bound, through which updates are put off.
     patience: int = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
     finest_gap: float = 1e-14  # Rounding in the sum over the rows allows no less.
     largest_residual: float = 1e-10  # Of a lower bound, relative to the slopes that cancel in it.
