@@ -298,3 +298,16 @@ def test_a_fit_under_the_conditions_is_proved(degree, axis, order, groups):
         pytest.fail("The conditions did not lead to a proof.")
     assert searched(function, MIXED, claim, n_points=5) < 1e-7
     assert found.exact == (not groups and (axis == 3 or degree - order <= 1)) or degree == 1
+
+
+@pytest.mark.parametrize("levels", [None, (0.0, 0.5, 1.0)])
+@pytest.mark.parametrize("is_spline", [False, True])
+def test_an_input_near_zero_is_known_only_to_a_share_of_its_range(levels, is_spline):
+    domain = Domain((UNIT._replace(levels=levels),))
+    function = LinearFunction(np.ones((1, 1)), np.zeros(1), Identity())
+    if is_spline:  # A straight line, on knots that reach past the domain.
+        curve = spline(Domain((Axis("x", -1.0, 2.0),)), degree=1)
+        function = with_bspline_coefficients(curve, curve.features.bases[0].knots[1:-1])
+    claim, readout = Claim(-ONE, None, 0, 0.0), affine(domain, error=1e-6)
+    assert not proved(function, domain, claim, 0.9e-6, readout)
+    assert proved(function, domain, claim, 1e-5, readout)

@@ -32,10 +32,14 @@ class Readout(NamedTuple):
 
     Column j adds `slopes[j]·(x − low)` on an interval, `tables[j][k]` at its level k, and
     `missing[j]` where it is missing. Each input depends on one column at most.
+
+    A slope is right to within `error` of itself. An input's value is right to within `error` of
+    its range over its column's interval or levels, plus a few roundings: near zero, that is far
+    more than `error` of the value. A zero in `slopes`, `tables` or `missing` is exact.
     """
 
     base: np.ndarray  # (n_inputs,): the inputs where every column is at its `low`.
     slopes: np.ndarray  # (n_axes, n_inputs), zero for axes with levels.
     tables: dict[int, np.ndarray]  # (n_levels, n_inputs), for each axis with levels.
     missing: dict[int, np.ndarray]  # (n_inputs,), for each axis that may be missing.
-    error: float  # The relative rounding error of all of these. A zero among them is exact.
+    error: float  # From the rounding in preprocessing.

@@ -73,6 +73,11 @@ def _offsets(readout: Readout, domain: Domain, j: int, order: int) -> tuple[np.n
     return points, offsets
 
 
+def _sizes(points: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Return what a readout's error is a share of: each input's range, and the offset itself."""
+    return np.ptp(offsets[~np.isnan(points)], axis=0) + abs(offsets)
+
+
 def _divided(levels: np.ndarray, ball: Ball, order: int, same: np.ndarray) -> Ball:
     """Return divided differences, scaled as derivatives. `same` marks rows equal to the next."""
     ball = ball.differences(np.diff(levels)).times(1.0 - same[:, None])
@@ -91,15 +96,15 @@ def _linear_tables(readout: Readout, domain: Domain, claim: Claim) -> Tables:
         inputs = np.flatnonzero(sources == j)
         points, offsets = _offsets(readout, domain, j, order)
         offsets, base = offsets[:, inputs], readout.base[inputs]
-        grid = _level_grid(points, order)
+        grid, sizes = _level_grid(points, order), _sizes(points, offsets)
         if order == 0:
-            ball = Ball(base + offsets, error * (abs(base) + abs(offsets)))
+            ball = Ball(base + offsets, error * (abs(base) + sizes))
         elif domain.axes[j].levels is None:
             slope = readout.slopes[j, inputs][None] * (order == 1)
             grid, ball = Grid(points.mean(keepdims=True)), Ball(slope, error * abs(slope))
         else:
             same = (offsets[1:] == offsets[:-1]).all(axis=1) & (readout.error == 0)
-            ball = _divided(points, Ball(offsets, error * abs(offsets)), order, same)
+            ball = _divided(points, Ball(offsets, error * sizes * (offsets != 0)), order, same)
             if order == 2:  # A table can hold a straight line only up to rounding.
                 ball = ball.times(1.0 * (abs(ball.value) > ball.radius).any(axis=0))
         tables.grids[j] = grid
@@ -160,12 +165,13 @@ def _margin(
     order: int,
 ) -> _Margin:
     points, offsets = _offsets(readout, domain, j, order)
-    balls, same = {}, {}
+    sizes, balls, same = _sizes(points, offsets), {}, {}
     for i in inputs:
         base, x = readout.base[i], readout.base[i] + offsets[:, i]
         lost = [math.fsum([base, b, -a]) for a, b in zip(x, offsets[:, i], strict=True)]
-        slack = readout.error * (abs(base) + abs(offsets[:, i])) + np.abs(lost)
+        slack = readout.error * (abs(base) + sizes[:, i]) + np.abs(lost)
         balls[i], same[i] = at_values(features.bases[i], x, slack)
+        same[i] |= (offsets[1:, i] == 0) & (offsets[:-1, i] == 0)
     if j == CONSTANT or (axis := domain.axes[j]).levels is not None:
         return _Margin(_level_grid(points, order), balls, same)
 
