@@ -1,8 +1,9 @@
-"""Proofs of bounds on a perceptron's output, by linear relaxation of its activations (CROWN)."""
+"""Proofs about a perceptron: of trends by its signs, of bounds by linear relaxation (CROWN)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere.domains.proofs.branch_and_bound import Operator, Progress, branch_and_bound
-from skeverywhere.models.mlp import MLPFunction
+from skeverywhere.domains.proofs.monotone import Trend, at_peak, follows
+from skeverywhere.models.mlp import ACTIVATIONS, MLPFunction
+from skeverywhere.models.monotone import MonotonePerceptron
 
 DEFAULT_WORK = 10**9  # Boxes times weights: a few seconds.
 TINY = 1e-300
@@ -36,13 +39,6 @@ class Relaxation(ABC):
     alpha: np.ndarray
 
     @abstractmethod
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None: ...
-
-    @staticmethod
-    @abstractmethod
-    def activate(x: np.ndarray) -> np.ndarray: ...
-
-    @abstractmethod
     def tangent(self) -> tuple[np.ndarray, np.ndarray | float]:
         """Return the slope and the offset of the chosen tangent."""
 
@@ -60,10 +56,6 @@ class ReLURelaxation(Relaxation):
         self.slope = above / self.width
         self.offset = self.gap = self.slope * below / 2
         self.side, self.alpha = -np.sign(self.gap), self.slope.round()
-
-    @staticmethod
-    def activate(x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, 0)
 
     def tangent(self) -> tuple[np.ndarray, float]:
         return self.alpha, 0.0
@@ -88,10 +80,6 @@ class TanhRelaxation(Relaxation):
         self.offset, self.gap = (most + least) / 2, (most - least) / 2
         self.side, self.alpha = 1.0 * (low > 0) - (high < 0), np.full_like(low, 0.5)
 
-    @staticmethod
-    def activate(x: np.ndarray) -> np.ndarray:
-        return np.tanh(x)
-
     def tangent(self) -> tuple[np.ndarray, np.ndarray]:
         touch = self.low + self.alpha * self.width
         value = np.tanh(touch)
@@ -102,15 +90,48 @@ class TanhRelaxation(Relaxation):
         self.alpha += 0.4 * step * (target - self.alpha)
 
 
-RELAXATIONS: dict[type, type[Relaxation]] = {nn.ReLU: ReLURelaxation, nn.Tanh: TanhRelaxation}
+class MixedRelaxation(Relaxation):
+    """Tanh units, and then ReLU units."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, n_tanh: int) -> None:
+        self.n_tanh = n_tanh
+        self.tanh = TanhRelaxation(low[:, :n_tanh], high[:, :n_tanh])
+        self.relu = ReLURelaxation(low[:, n_tanh:], high[:, n_tanh:])
+        self.slope = np.hstack([self.tanh.slope, self.relu.slope])
+        self.offset = np.hstack([self.tanh.offset, self.relu.offset])
+        self.gap = np.hstack([self.tanh.gap, self.relu.gap])
+        self.side = np.hstack([self.tanh.side, self.relu.side])
+
+    def tangent(self) -> tuple[np.ndarray, np.ndarray]:
+        first, second = self.tanh.tangent(), np.broadcast_arrays(*self.relu.tangent())
+        return np.hstack([first[0], second[0]]), np.hstack([first[1], second[1]])
+
+    def favor(self, x: np.ndarray, step: float) -> None:
+        self.tanh.favor(x[:, : self.n_tanh], step)
+        self.relu.favor(x[:, self.n_tanh :], step)
 
 
 class Layer(NamedTuple):
-    """A hidden layer."""
+    """A layer whose first units are tanh units. To bound it, the rest must be ReLU units."""
 
     matrix: np.ndarray
     bias: np.ndarray
-    relaxation: type[Relaxation]
+    n_tanh: int = 0
+    activation: type = nn.Identity  # Of the rest.
+
+    @property
+    def is_known(self) -> np.ndarray:
+        """Which units have an activation that never falls, and that has a relaxation."""
+        return (np.arange(len(self.bias)) < self.n_tanh) | (self.activation is nn.ReLU)
+
+    def apply(self, units: np.ndarray) -> np.ndarray:
+        x = units @ self.matrix.T + self.bias
+        return np.hstack([np.tanh(x[:, : self.n_tanh]), np.maximum(x[:, self.n_tanh :], 0)])
+
+    def relax(self, low: np.ndarray, high: np.ndarray) -> Relaxation:
+        if 0 < self.n_tanh < len(self.bias):
+            return MixedRelaxation(low, high, self.n_tanh)
+        return TanhRelaxation(low, high) if self.n_tanh else ReLURelaxation(low, high)
 
 
 class Range(NamedTuple):
@@ -137,44 +158,90 @@ def prove(
     max_boxes: int | None = None,
     progress: Progress | None = None,
 ) -> Attempt:
-    """Try to prove a claim of order 0 about a fitted `MLP`."""
+    """Try to prove a claim about a fitted `MLP`: of order 0, or of order 1 if it is monotone."""
+    slack = np.zeros_like(readout.base)
+    if (layers := _layers(function)) is not None:
+        trend = _trend(function, layers, claim.weights)
+        if follows(trend, readout, claim):
+            return Attempt(True, np.empty((0, len(domain.axes))))
+        if claim.order == 0:
+            readout, domain, slack = at_peak(trend, readout, domain)
     if max_boxes is None:
         n_weights = sum(parameter.numel() for parameter in function.parameters())
         max_boxes = DEFAULT_WORK // (1000 + n_weights)
-        if sum(map(np.any, [*readout.slopes, *readout.tables.values()])) > LARGEST_N_AXES:
+        moves = [*readout.slopes, *(table - table[0] for table in readout.tables.values())]
+        if sum(map(np.any, moves)) > LARGEST_N_AXES:
             max_boxes = min(max_boxes, 255)
-    make_bound = partial(bound, function, claim)
+    make_bound = partial(bound, function, claim, slack=slack)
     return branch_and_bound(make_bound, readout, domain, claim, max_boxes, progress)
 
 
-def bound(function: MLPFunction, claim: Claim, operator: Operator) -> "NetworkBound | str":
-    """Bound weights·f, or say why that cannot be done."""
+def bound(
+    function: MLPFunction, claim: Claim, operator: Operator, slack: np.ndarray | float = 0.0
+) -> "NetworkBound | str":
+    """Bound weights·f on boxes widened by `slack`, or say why that cannot be done."""
     if claim.order:
         return "no bound is known on a network's derivatives; a Spline would allow a proof"
-    layers = [layer for layer in function.module.children() if type(layer) is not nn.Dropout]
-    kinds = set(map(type, layers[1::2]))
-    is_perceptron = (
-        (type(function), type(function.module)) == (MLPFunction, nn.Sequential)
-        and set(map(type, layers[::2])) == {nn.Linear}
-        and len(layers) % 2 == 1
-    )
-    if not (is_perceptron and kinds <= RELAXATIONS.keys()):
+    layers = _layers(function)
+    if layers is None or not all(layer.is_known.all() for layer in layers[:-1]):
         return (
             "no bound is known for this network; an MLP with 'relu' or 'tanh' would allow a proof"
         )
-    return NetworkBound(function, layers, claim.weights)
+    return NetworkBound(function, layers, claim.weights, slack)
+
+
+def _layers(function: MLPFunction) -> list[Layer] | None:
+    """Return the layers as they predict, or None unless they are known and all is finite."""
+    module = function.module
+    if type(function) is not MLPFunction:
+        return None
+    if type(module) is MonotonePerceptron:
+        linear = module.layers()
+        kinds = [(n_tanh, type(module.activation)) for n_tanh in module.n_tanh]
+    elif type(module) is nn.Sequential:
+        steps = [step for step in module if type(step) is not nn.Dropout]
+        linear = [(step.weight, step.bias) for step in steps[::2] if type(step) is nn.Linear]
+        if len(steps) != 2 * len(linear) - 1:
+            return None
+        kinds = [(0, type(step)) for step in steps[1::2]]
+    else:
+        return None
+    arrays = [(_array(matrix), _array(bias)) for matrix, bias in linear]
+    numbers = [*map(_array, function.buffers()), *chain.from_iterable(arrays)]
+    if not (all(np.isfinite(x).all() for x in numbers) and (function.scale > 0).all()):
+        return None
+    hidden = [
+        Layer(matrix, bias, len(bias) if kind is nn.Tanh else n_tanh, kind)
+        for (matrix, bias), (n_tanh, kind) in zip(arrays[:-1], kinds, strict=True)
+    ]
+    return [*hidden, Layer(*arrays[-1])]
+
+
+def _trend(function: MLPFunction, layers: list[Layer], weights: np.ndarray) -> Trend:
+    """Return how weights·f may move with each input, by the signs along every path to it."""
+    trend = Trend.of(np.sign(weights) * np.sign(_array(function.spread)))
+    trend = trend.chain(Trend.of(layers[-1].matrix))
+    for layer in reversed(layers[:-1]):
+        if layer.activation not in ACTIVATIONS.values():  # It may even mix the units.
+            return Trend.of(np.full(len(function.scale), np.nan))
+        turns = (trend.rises | trend.falls) & ~layer.is_known
+        trend = Trend(trend.rises | turns, trend.falls | turns).chain(Trend.of(layer.matrix))
+    return trend
 
 
 class NetworkBound:
     """Bounds on weights·f, for linear layers with an activation between each two."""
 
-    def __init__(self, function: MLPFunction, layers: list[nn.Module], weights: np.ndarray) -> None:
+    def __init__(
+        self,
+        function: MLPFunction,
+        layers: list[Layer],
+        weights: np.ndarray,
+        slack: np.ndarray | float,
+    ) -> None:
         self.center, self.scale = _array(function.center), _array(function.scale)
-        *hidden, (matrix, bias) = [(_array(x.weight), _array(x.bias)) for x in layers[::2]]
-        self.hidden = [
-            Layer(*pair, RELAXATIONS[type(layer)])
-            for pair, layer in zip(hidden, layers[1::2], strict=True)
-        ]
+        self.hidden, self.slack = layers[:-1], slack
+        *hidden, (matrix, bias) = [(layer.matrix, layer.bias) for layer in layers]
         spread, baseline = _array(function.spread), _array(function.baseline)
         self.output = (weights * spread) @ matrix
         self.constant = weights @ (baseline + spread * bias)
@@ -193,10 +260,11 @@ class NetworkBound:
     def values(self, points: np.ndarray) -> np.ndarray:
         units = (points - self.center) / self.scale
         for layer in self.hidden:
-            units = layer.relaxation.activate(units @ layer.matrix.T + layer.bias)
+            units = layer.apply(units)
         return units @ self.output + self.constant
 
     def upper(self, center: np.ndarray, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        radius = radius + self.slack
         parts = [
             self._upper((center[block] - self.center) / self.scale, radius[block] / self.scale)
             for block in gen_batches(len(center), 128)  # These stay in the cache.
@@ -226,12 +294,13 @@ class NetworkBound:
         """Follow each unit as middle + Σ_i slopes[i]·t_i ± noise, for t in [−1, 1]."""
         middle, noise = center, np.zeros_like(center)
         slopes = np.eye(len(self.center))[:, None] * radius  # (n_inputs, n_boxes, n_units)
-        for matrix, bias, relax in self.hidden:
+        for layer in self.hidden:
+            matrix, bias = layer.matrix, layer.bias
             middle, noise = middle @ matrix.T + bias, noise @ abs(matrix.T)
             slopes = slopes @ matrix.T
             sizes = abs(slopes)
             reach = sizes.sum(axis=0) + noise + TINY
-            relaxed = relax(middle - reach, middle + reach)
+            relaxed = layer.relax(middle - reach, middle + reach)
             yield Range(reach, sizes, relaxed)
             middle = relaxed.slope * middle + relaxed.offset
             noise = relaxed.slope * noise + relaxed.gap

@@ -1,0 +1,98 @@
+"""Monotone networks: which claims their construction can guarantee, and the algebra of signs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from skeverywhere._core.claim import Claim, Readout
+from skeverywhere._core.domain import Domain
+from skeverywhere.models.base import Model
+from skeverywhere.models.mlp import MLP
+from skeverywhere.models.monotone import MonotoneMLP
+
+
+class Trend(NamedTuple):
+    """Where some quantities may rise, and where they may fall. NaN may do both."""
+
+    rises: np.ndarray
+    falls: np.ndarray
+
+    @classmethod
+    def of(cls, slopes: np.ndarray) -> "Trend":
+        return cls(~(slopes <= 0), ~(slopes >= 0))
+
+    def chain(self, inner: "Trend") -> "Trend":
+        """Apply the chain rule, as a matrix product of signs, in which nothing is rounded."""
+        return Trend(
+            self.rises @ inner.rises | self.falls @ inner.falls,
+            self.rises @ inner.falls | self.falls @ inner.rises,
+        )
+
+
+def along(readout: Readout, axis: int) -> Trend:
+    """Return how each input moves as a column rises."""
+    table = readout.tables.get(axis)
+    steps = Trend.of(readout.slopes[axis, None] if table is None else np.diff(table, axis=0))
+    return Trend(*np.max(steps, axis=1))
+
+
+def follows(trend: Trend, readout: Readout, claim: Claim) -> bool:
+    """Say whether a claim follows from the trend of its weights·f in each input."""
+    if claim.axis is None or claim.order != 1 or not claim.limit >= 0:
+        return False
+    parts = [readout.base, readout.slopes, *readout.tables.values(), *readout.missing.values()]
+    is_readable = all(np.isfinite(part).all() for part in parts)
+    return is_readable and not trend.chain(along(readout, claim.axis)).rises
+
+
+def by_construction(
+    model: MLP, readout: Readout, domain: Domain, claims: Sequence[Claim]
+) -> tuple[Model, list[bool]]:
+    """Return the network to train, and whether each claim holds of it whatever its weights.
+
+    Only a slope's limit of 0 is built in, since a sign would ask too much for a looser one: it
+    would flatten a slope that must lie between 0 and 1.
+    """
+    if not claims:
+        return model, []
+    allowed = Trend(*np.ones((2, len(claims[0].weights), len(readout.base)), dtype=bool))
+    for claim in claims:
+        if claim.axis is None or claim.order != 1 or claim.limit != 0:
+            continue
+        inputs = along(readout, claim.axis)
+        # An input that goes both ways, as a middle level's indicator does, has no sign to give.
+        if not (inputs.rises & inputs.falls).any():
+            harm = np.outer(np.sign(claim.weights), 1.0 * inputs.rises - inputs.falls)
+            allowed = Trend(allowed.rises & (harm <= 0), allowed.falls & (harm >= 0))
+    holds = [follows(Trend.of(c.weights).chain(allowed), readout, c) for c in claims]
+    if not any(holds) or np.all(allowed):
+        return model, holds
+    monotone = MonotoneMLP(
+        model.hidden_layer_sizes,
+        activation=model.activation,
+        dropout=model.dropout,
+        may_rise=allowed.rises,
+        may_fall=allowed.falls,
+    )
+    return monotone, holds
+
+
+def at_peak(trend: Trend, readout: Readout, domain: Domain) -> tuple[Readout, Domain, np.ndarray]:
+    """Keep only the end where a function peaks, of each column that it is monotone in.
+
+    Also return the error of the inputs that this fixes, which their range no longer shows.
+    """
+    slopes, tables, axes = readout.slopes.copy(), dict(readout.tables), list(domain.axes)
+    ranges = np.zeros_like(readout.base)
+    for j, axis in enumerate(domain.axes):
+        rises, falls = trend.chain(along(readout, j))
+        if rises != falls:
+            table = tables.get(j, np.outer([0, axis.high - axis.low], slopes[j]))
+            end = axis.high if rises else axis.low
+            axes[j] = axis._replace(low=end, high=end, levels=(end,))
+            tables[j], slopes[j] = table[[-1 if rises else 0]], 0.0
+            ranges += np.ptp(table, axis=0)
+    fixed = readout._replace(slopes=slopes, tables=tables)
+    return fixed, replace(domain, axes=tuple(axes)), readout.error * ranges
