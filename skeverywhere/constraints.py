@@ -251,7 +251,8 @@ class LinearConstraint(Constraint):
     tolerance : float, callable or dict
         The largest acceptable sum. A function `(X, y)` gives one for each row. It may be negative.
     gamma : float, default=np.inf
-        The cap on each row's multiplier. The default makes the constraint hard.
+        The cap on each row's multiplier. The default makes the constraint hard. As in
+        :class:`Monotonic`, the excess is scaled to the loss's units, so that it has none.
 
     Examples
     --------

@@ -52,7 +52,7 @@ def certify(
 
     remarks, allowance = [], tol * abs(primal)
     if abs(primal - dual) > allowance:
-        allowance += _rounding(problem, solution, outputs, primal)
+        allowance += _rounding(problem, solution, outputs, primal, capped=primal > dual)
         if 0 < primal - dual <= allowance:
             remarks.append(LEANS_ON_ROUNDING)
     if dual - primal > allowance:
@@ -64,8 +64,13 @@ def certify(
             stacklevel=2,
         )
         dual, allowance = 0.0, -math.inf
-    elif dual > primal:
-        dual = primal
+    elif dual > primal:  # By rounding. Where that is coarse, the two do not agree either.
+        if dual - primal <= tol * primal or dual - primal <= _rounding(
+            problem, solution, outputs, primal, capped=True
+        ):
+            dual = primal
+        else:
+            dual, allowance = max(2 * primal - dual, 0.0), 0.0
     status: Status = "optimal" if primal - dual <= allowance else "not_converged"
     if math.isnan(dual) and solution.advice is None:
         status = "local"
@@ -95,7 +100,9 @@ def _check(
     )
 
 
-def _rounding(problem: Problem, solution: Solution, outputs: Outputs, primal: float) -> float:
+def _rounding(
+    problem: Problem, solution: Solution, outputs: Outputs, primal: float, *, capped: bool
+) -> float:
     """Return the change in the Lagrangian that rounding in the predictions can make."""
     function, group = solution.function, problem.group
     if not isinstance(function, ExactFunction):
@@ -104,7 +111,7 @@ def _rounding(problem: Problem, solution: Solution, outputs: Outputs, primal: fl
     largest = group.largest(max(function.largest_sum(rows) for rows in problem.views))
     size = group.largest(max(outputs(rows).abs().max().item() for rows in problem.views))
     # Huge weights that cancel must not buy a certificate, nor must multipliers that diverge.
-    noise = min(ROUNDING * (largest + spread), 1e-8 * max(size, spread))
+    noise = min(ROUNDING * (largest + spread), 1e-8 * max(size, spread) if capped else math.inf)
     plain = amplified = 0.0
     for key, term in problem.terms.items():
         change = term.weight * term.loss.variation(term.combine(outputs), term.target, noise)
@@ -113,7 +120,11 @@ def _rounding(problem: Problem, solution: Solution, outputs: Outputs, primal: fl
             priced = torch.dot(torch.from_numpy(solution.multipliers[key]), change).item()
             plain, amplified = plain + priced * (not term.hard), amplified + priced * term.hard
     plain, amplified = group.total(plain), group.total(amplified)
-    return plain + min(amplified, 1e3 * plain + 1e-6 * primal) + ROUNDING * 10 * primal
+    return (
+        plain
+        + min(amplified, 1e3 * plain + 1e-6 * primal if capped else math.inf)
+        + ROUNDING * 10 * primal
+    )
 
 
 def _alpha_dominates(problem: Problem, outputs: Outputs, cost: float, primal: float) -> bool:

@@ -14,7 +14,7 @@ from skeverywhere._core.tasks import Classification, Regression
 from skeverywhere._estimators.attributes import FIELDS
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.result import Predictor, Result
-from skeverywhere.models import estimator, kernel, linear, mlp, module, polynomial
+from skeverywhere.models import estimator, kernel, linear, mlp, module, monotone, polynomial
 from skeverywhere.models.spline import basis, features
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ KINDS: dict[str, type] = {
     "level basis": basis.LevelBasis,
     "average": estimator.AverageFunction,
     "mlp": mlp.MLPFunction,
+    "monotone perceptron": monotone.MonotonePerceptron,
     "module": module.ModuleFunction,
 }
 TAGS = {kind: tag for tag, kind in KINDS.items()}
@@ -69,13 +70,18 @@ def to_plain(value: Any) -> Any:
     if type(value) in TAGS:
         fields = value._asdict() if hasattr(value, "_asdict") else value.__getstate__() or {}
         return {KIND: TAGS[type(value)]} | {k: to_plain(v) for k, v in fields.items()}
+    if type(value) is dict:  # Such as a torch module's children.
+        return {key: to_plain(item) for key, item in value.items()}
     return tuple(map(to_plain, value)) if type(value) is tuple else value
 
 
 def from_plain(value: Any) -> Any:
-    if type(value) is not dict or KIND not in value:
+    if type(value) is not dict:
         return tuple(map(from_plain, value)) if type(value) is tuple else value
-    kind, fields = KINDS[value[KIND]], {k: from_plain(v) for k, v in value.items() if k != KIND}
+    fields = {key: from_plain(item) for key, item in value.items()}
+    if KIND not in fields:
+        return fields
+    kind = KINDS[fields.pop(KIND)]
     if issubclass(kind, tuple):
         return kind(**fields)
     made: Any = object.__new__(kind)

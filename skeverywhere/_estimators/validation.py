@@ -89,7 +89,7 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
     requirements = {name: c for name, c in named.items() if isinstance(c, Requirement)}
     if not isinstance(given["domain"], Box | None):
         raise ValueError(
-            f"domain must be a Box, such as Box({{0: (0, 1)}}), or None; got {given['domain']!r:.60}."
+            f"domain must be None or a Box, as in Box({{0: (0, 1)}}); got {given['domain']!r:.60}."
         )
     if requirements:
         _check_fits_requirements(model, given)

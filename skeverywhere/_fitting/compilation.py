@@ -12,7 +12,7 @@ from torch import Tensor
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss
 from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Term
-from skeverywhere._core.rows import DenseRows
+from skeverywhere._core.rows import DenseRows, SparseRows
 from skeverywhere._core.sample import Sample
 from skeverywhere.constraints import Constraint
 from skeverywhere.objectives import Objective
@@ -40,8 +40,12 @@ def compile_constraints(constraints: Mapping[str, Constraint], train: Sample) ->
 
 
 def _check_copies(n_transforms: int, train: Sample) -> None:
-    # Each transform copies the encoded rows, and takes about ten vectors of outputs.
-    entries = getattr(train.rows.data, "size", 0) + 5 * len(train) * train.task.n_outputs
+    # Each transform copies the encoded rows, and takes about five vectors of outputs. Shift and the
+    # solvers turn real numbers into float64, but a function may keep an image's bytes.
+    data = train.rows.data
+    is_array = isinstance(train.rows, DenseRows | SparseRows)
+    entries = is_array and (data.size // 8 if data.dtype == np.uint8 else data.size)
+    entries += 5 * len(train) * train.task.n_outputs
     if n_transforms > (allowed := max(MOST_COPIED_ENTRIES // entries, 2)):
         raise ValueError(
             f"{n_transforms} transforms need too much memory, as each makes a copy of the "

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
 from skeverywhere._core.problem import Function, Infeasible, Key, output_cache
-from skeverywhere._core.rows import Rows, Table
+from skeverywhere._core.rows import CPU, FeatureRows, Rows, Table
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.fitter import Callback, Fitter, Request, Solved
 from skeverywhere._fitting.monitor import Monitor
@@ -26,11 +27,13 @@ from skeverywhere._fitting.spec import Spec
 from skeverywhere.domains.imposition import Imposition
 from skeverywhere.domains.judge import judge
 from skeverywhere.domains.proofs.additive import conditions
+from skeverywhere.domains.proofs.monotone import by_construction
 from skeverywhere.domains.prover import ADDITIVE, Prover
 from skeverywhere.domains.rescaling import shrunk
 from skeverywhere.domains.search import coefficients, search, stencils_at
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.models.linear import FixedFeatures, Identity, Linear
+from skeverywhere.models.mlp import MLP
 
 
 class Budget(NamedTuple):
@@ -39,6 +42,7 @@ class Budget(NamedTuple):
     n_rounds: int
     margin: float  # Inside a claim, relative to the target's spread over the axis.
     widths: tuple[float, float, float]  # Of a stencil of each order, relative to the axis.
+    margin_growth: float = 1.1  # In each round that still finds points.
     n_first_points: int = 0
     n_samples: int = 1000  # Random stencils in a round,
     most_added: int = 200  # of which so many may be added.
@@ -47,7 +51,7 @@ class Budget(NamedTuple):
     n_rescalings: int = 4
 
 
-LINEAR = Budget(100, 1e-3, (0.0, 1e-5, 1e-3))
+LINEAR = Budget(60, 1e-3, (0.0, 1e-5, 1e-3))
 NETWORK = Budget(4, 2e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
 # Linear and spline models have exact proofs, which need room for rounding alone.
 CONDITION_MARGINS = (1e-10, 1e-10, 1e-9)
@@ -80,7 +84,12 @@ class ExchangeFitter(Fitter):
             for claim in requirement._claims(self._domain, self._task.labels, self._task.n_outputs)
             if not self._prover.holds_identically(claim)
         ]
-        self._build_in()
+        if isinstance(spec.model, MLP) and isinstance(self._prover.readout, Readout):
+            claims = [each.claim for each in self._impositions]
+            self._model, built_in = by_construction(
+                spec.model, self._prover.readout, self._prover.domain, claims
+            )
+            self._impositions = list(compress(self._impositions, np.logical_not(built_in)))
         # Those that linear conditions on the weights stand for, in place of stencils.
         self._direct = {each for each in self._impositions if self._add_conditions(each, None)}
         for each in self._impositions:
@@ -99,14 +108,14 @@ class ExchangeFitter(Fitter):
         interacts = any(len(effect.inputs) > 1 for effect in features.effects)
         return self._budget.margin if interacts else CURVE_MARGIN
 
-    def _build_in(self) -> None:
-        """Choose a network that meets what claims it can by construction."""
-
     def _encode(self, points: np.ndarray) -> Rows:
-        return self.data.encoder(self._domain.rows(points))
+        rows = self.data.encoder(self._domain.rows(points))
+        if not isinstance(self._model, FixedFeatures):
+            return rows
+        return FeatureRows(self._model.features(rows).take(slice(None), CPU).numpy())
 
     def _evaluator(self, function: Function) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda points: function.outputs(self._encode(points))
+        return lambda points: function.outputs(self.data.encoder(self._domain.rows(points)))
 
     def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
         stopped = False
@@ -152,7 +161,7 @@ class ExchangeFitter(Fitter):
                 each.narrow()
 
     def _solve_bare(self, tolerance: Request, gamma: float) -> Solved:
-        """Solve under what the claims imply: with no margins, and points for sufficient conditions."""
+        """Solve under what the claims imply: no margins, and points for sufficient conditions."""
         for each in self._impositions:
             if len(points := each.sufficient_points()):
                 each.add_stencils(np.unique(self._around(each.claim, points), axis=0), self._encode)
@@ -185,11 +194,14 @@ class ExchangeFitter(Fitter):
                     evaluate, self._domain, each.claim, budget.round_evaluations, self._rng
                 )
                 samples = self._random_stencils(each.claim, budget.n_samples)
-                added |= self._add_stencils(each, function, found.stencils, samples)
+                if self._add_stencils(each, function, found.stencils, samples):
+                    # Between its points the model bulges, by less and less. Meet it half way.
+                    each.widen(budget.margin_growth)
+                    added = True
         return added
 
     def _add_conditions(self, each: Imposition, function: Function | None) -> bool:
-        """Add the conditions that a model nearly breaks. Without one, say if there are any at all."""
+        """Add the conditions that a model nearly breaks. Without one, say if there are any."""
         if not self._is_additive:
             return False
         features, readout = self._model.features, self._prover.readout
@@ -211,11 +223,11 @@ class ExchangeFitter(Fitter):
         outputs = self._evaluator(function)(stencils.reshape(-1, stencils.shape[2]))
         heights = (outputs @ each.claim.weights).reshape(len(stencils), -1)
         heights = heights - heights[:, :1] * bool(each.claim.order)
-        near = each.is_near_limit((coefficients(each.claim, stencils) * heights).sum(axis=1))
-        if near.any():
-            most = len(candidates[0]) + self._budget.most_added
-            each.add_stencils(np.unique(stencils[near][:most], axis=0), self._encode)
-        return bool(near.any())
+        values = (coefficients(each.claim, stencils) * heights).sum(axis=1)
+        # Once a round is needed, the points that have left the margin may as well take part.
+        near = each.is_near_limit(values).any() & (values > each.aim)
+        most = len(candidates[0]) + self._budget.most_added
+        return each.add_stencils(np.unique(stencils[near][:most], axis=0), self._encode)
 
     def _around(self, claim: Claim, points: np.ndarray) -> np.ndarray:
         return stencils_at(self._domain, claim, points, self._budget.widths[claim.order])
@@ -254,7 +266,7 @@ class ExchangeFitter(Fitter):
                 if tighten and not attempt.proved:
                     suspects = self._around(each.claim, attempt.suspects)
                     added = self._add_stencils(each, function, worst.stencils, suspects)
-                    changed |= added or (len(suspects) > 0 and each.widen())
+                    changed |= added or (len(suspects) > 0 and each.widen(10.0))
         return changed
 
     def _rescaled(self, solved: Solved, monitor: Monitor) -> Solved:
@@ -340,9 +352,8 @@ class ExchangeFitter(Fitter):
         for _ in range(MOST_TOLERANCES):
             trial = factor * tolerance
             try:
-                solved = self._optimize(
-                    (lambda X, y: trial) if np.ndim(trial) else trial, math.inf, None
-                )
+                rule = partial(_given, trial) if np.ndim(trial) else trial
+                solved = self._optimize(rule, math.inf, None)
             except InfeasibleToleranceError as error:
                 error.smallest_tolerance *= factor if np.ndim(tolerance) else 1.0
                 conflict = error
@@ -366,6 +377,10 @@ class ExchangeFitter(Fitter):
                 each, shape = self._keys[key]
                 found.setdefault(each.name, []).append(each.blocks[shape].points[index])
         return {k: self._domain.rows(np.unique(np.vstack(v), axis=0)) for k, v in found.items()}
+
+
+def _given(values: np.ndarray, X: Table, y: Table) -> np.ndarray:
+    return values
 
 
 def _identity(claim: Claim) -> tuple[object, ...]:

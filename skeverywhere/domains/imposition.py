@@ -17,7 +17,8 @@ from skeverywhere._core.tasks import Task
 from skeverywhere.domains.proofs.additive import Conditions
 from skeverywhere.domains.search import coefficients
 
-SMALLEST_MARGIN = 1e-13
+SMALLEST_MARGIN, GREATEST_MARGIN = 1e-13, 5e-2
+EPS = float(np.finfo(np.float64).eps)
 SIGN_UNIT = 2.0**-40  # A stencil's weights are multiples of this, so that they add up exactly.
 
 
@@ -34,7 +35,7 @@ class Imposition:
 
     def __init__(self, name: str, claim: Claim, domain: Domain, task: Task, margin: float) -> None:
         self.name, self.claim, self.margin = name, claim, margin
-        self.greatest_margin = max(10 * margin, 1e-5)
+        self.greatest_margin = min(max(50 * margin, 1e-5), GREATEST_MARGIN)
         self.worst = -math.inf  # The largest value that the last verdict found.
         self.blocks: dict[Hashable, Block] = {}
         self._width = 1.0 if claim.axis is None else (domain.high - domain.low)[claim.axis]
@@ -46,12 +47,12 @@ class Imposition:
         return self.claim.limit - self.margin * self._size
 
     def is_near_limit(self, values: np.ndarray) -> np.ndarray:
-        """Mark the values that have used up half of the margin."""
-        return values > (self.aim + self.claim.limit) / 2
+        """Mark the values that have used up most of the margin."""
+        return values > self.claim.limit - self.margin * self._size / 4
 
-    def widen(self) -> bool:
+    def widen(self, factor: float) -> bool:
         """Keep further inside, which makes a proof easier. Say whether that was allowed."""
-        wider = min(10 * self.margin, self.greatest_margin)
+        wider = min(factor * self.margin, self.greatest_margin)
         self.margin, is_wider = wider, wider > self.margin
         return is_wider
 
@@ -92,21 +93,27 @@ class Imposition:
         inputs = (1.0, FeatureRows(rows)), (-1.0, FeatureRows(np.zeros_like(rows)))
         self._add(conditions.exact, inputs, factors, conditions.points, conditions.exact)
 
-    def add_stencils(self, stencils: np.ndarray, encode: Callable[[np.ndarray], Rows]) -> None:
-        """Add the divided differences over points of the domain."""
+    def add_stencils(self, stencils: np.ndarray, encode: Callable[[np.ndarray], Rows]) -> bool:
+        """Add the divided differences over points of the domain. Say whether any asks something."""
+        if not len(stencils):
+            return False
         weights = coefficients(self.claim, stencils)
+        views = list(map(encode, stencils.transpose(1, 0, 2)))
+        asks = _can_move(weights, views) | (self.claim.limit < 0 or self.claim.order == 0)
         factors = 1 / np.abs(weights).max(axis=1)
         signs = np.round(weights * factors[:, None] / SIGN_UNIT) * SIGN_UNIT
         if self.claim.order:
             signs[:, 1] -= signs.sum(axis=1)
         # Differences of very unequal size would need unequal penalty parameters.
         shapes = np.column_stack([signs, np.floor(np.log10(factors) / 2)])
-        for shape in np.unique(shapes, axis=0):
-            alike = (shapes == shape).all(axis=1)
-            views = map(encode, stencils[alike].transpose(1, 0, 2))
-            inputs = tuple(zip(shape[:-1].tolist(), views, strict=True))
+        for shape in np.unique(shapes[asks], axis=0):
+            alike = np.flatnonzero(asks & (shapes == shape).all(axis=1))
+            inputs = tuple(
+                zip(shape[:-1].tolist(), (view.subset(alike) for view in views), strict=True)
+            )
             points = stencils[alike, self.claim.order // 2]
             self._add(tuple(shape), inputs, factors[alike], points, True)
+        return bool(asks.any())
 
     def _add(
         self,
@@ -122,3 +129,11 @@ class Imposition:
         if (old := self.blocks.get(shape)) is not None:
             term, points = old.term.extended(term), np.vstack([old.points, points])
         self.blocks[shape] = Block(term, points, necessary)
+
+
+def _can_move(weights: np.ndarray, views: list[Rows]) -> np.ndarray:
+    """Mark the stencils whose difference is not zero for every model, which allows no margin."""
+    if not isinstance(views[0], FeatureRows):
+        return ~views[0].same_as(views[-1])
+    parts = weights.T[:, :, None] * np.array([view.data for view in views])
+    return (np.abs(parts.sum(axis=0)) > 64 * EPS * np.abs(parts).sum(axis=0)).any(axis=1)

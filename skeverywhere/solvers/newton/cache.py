@@ -69,9 +69,8 @@ class Cache:
             self._group,
             settings,
         )
-        movable = all(t.constant == 0 or _has_origin(t) for t in problem.terms.values())
         is_far = self._scales.size > settings.largest_offset * task.spread
-        if problem.intercept and movable and is_far:
+        if problem.intercept and is_far and not task.is_classification:
             basis = replace(basis, offset=torch.tensor(task.baseline))
         self.basis = basis.to(device)
         for inputs, (view, gain) in views.items():
@@ -104,6 +103,7 @@ class Cache:
         # Without a penalty, or in a subspace, the new rows may need directions that it lacks.
         if self._ridge == 0 or self.basis.rank < len(self.basis.mean):
             return Cache(problem, self.features, self.device, self.settings, self._encoded)
+        self._previous = None  # This is no path.
         for inputs in new:
             self._add_source(inputs, *self._view(inputs))
         return self
@@ -122,33 +122,40 @@ class Cache:
 
     def program(self, problem: Problem) -> Program:
         terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
-        sources = list(dict.fromkeys(term.inputs for term in terms.values()))
+        # Terms share outputs if they have the same inputs, and all or none of them read residuals.
+        shared = list(dict.fromkeys((term.inputs, _has_origin(term)) for term in terms.values()))
         parts: list[Part] = []
-        targets: dict[Inputs, Tensor] = {}
+        targets: dict[int, Tensor] = {}
         for key, term in terms.items():
+            position = shared.index((term.inputs, _has_origin(term)))
             if _has_origin(term):
-                origin = targets.setdefault(term.inputs, term.target)
+                origin = targets.setdefault(position, term.target)
                 zeros = origin.new_zeros(()).expand_as(origin)
                 term = replace(
                     term, target=zeros if origin is term.target else term.target - origin
                 )
-            parts += self._parts(key, term, sources.index(term.inputs))
+            parts += self._parts(key, term, position)
+        sources = [self._sources[inputs] for inputs, _ in shared]
         return Program(
             parts,
-            [self._sources[inputs].design for inputs in sources],
-            [self._origin(targets[inputs]) if inputs in targets else None for inputs in sources],
+            [source.design for source in sources],
+            [self._origin(source.view, targets.get(i)) for i, source in enumerate(sources)],
             Penalty(problem.alpha, self.basis),
             self.basis,
             self._scales,
             self._group,
             self.settings,
-            [self._sources[inputs].view for inputs in sources],
+            [source.view for source in sources],
             any(part.envelope.cost for part in parts),
         )
 
-    def _origin(self, target: Tensor) -> Tensor:
-        target = target.to(self.device)
-        return target - self.basis.offset if isinstance(self.basis.offset, Tensor) else target
+    def _origin(self, view: View, target: Tensor | None) -> Tensor | None:
+        """Return what to subtract from a design's outputs: any target, less the basis's offset."""
+        target = target if target is None else target.to(self.device)
+        if not (isinstance(self.basis.offset, Tensor) and view.constant):
+            return target
+        offset = view.constant * self.basis.offset
+        return (-offset).expand(len(view.rows), -1) if target is None else target - offset
 
     def _parts(self, key: Key, term: Term, source: int) -> list[Part]:
         loss, target = term.loss, term.target.to(self.device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skeverywhere._core.problem import Inputs
 from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks
-from skeverywhere.solvers.newton.basis import Basis, View, apply, transpose
+from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply, transpose
 
 
 class Design(ABC):
@@ -193,6 +193,9 @@ def combine(inputs: Inputs) -> tuple[Rows, float]:
         return inputs[0][1], 1.0
     first, *rest = (sign * rows.data.astype(np.float64) for sign, rows in inputs)
     data = sum(rest, first)
+    if len(inputs) > 2:  # What rounding leaves of a sum that cancels must not become a constraint.
+        size = sum(abs(sign * rows.data) for sign, rows in inputs)
+        data = data * (abs(data) > 2 * len(inputs) * EPS * size)
     rows = SparseRows(sparse.csr_array(data)) if sparse.issparse(data) else DenseRows(data)
     return rows, constant
 

@@ -65,13 +65,15 @@ def _through_the_link(problem: Problem) -> Problem:
     def shrink(factor: float) -> Task:
         return replace(task, baseline=factor * task.baseline, spread=factor * task.spread)
 
-    def slope(shrunk: Task) -> float:
-        return typical_change(objective, replace(problem, task=shrunk)) / shrunk.spread
+    def slopes(shrunk: Task) -> np.ndarray:
+        own = (term for term in problem.terms.values() if isinstance(term.loss, CallableLoss))
+        changes = [typical_change(term, replace(problem, task=shrunk)) for term in own]
+        return np.array(changes) / shrunk.spread
 
     if math.isfinite(first := mean_loss(task)) and first <= mean_loss(shrink(0.9)):
         return problem
     best = min(map(shrink, 0.9 ** np.arange(200)), key=mean_loss)
-    is_steep = math.isinf(first) or slope(task) > 10 * slope(best)
+    is_steep = math.isinf(first) or (slopes(task) > 10 * slopes(best)).any()
     return replace(problem, task=best) if is_steep and math.isfinite(mean_loss(best)) else problem
 
 
