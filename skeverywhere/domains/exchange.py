@@ -49,10 +49,11 @@ class Budget(NamedTuple):
     round_evaluations: int = 4000
     last_evaluations: int = 50_000  # For a requirement that has no proof.
     n_rescalings: int = 4
+    rescaling_growth: float = 3.0  # Of the margin, where shrinking is quicker than training again.
 
 
 LINEAR = Budget(60, 1e-3, (0.0, 1e-5, 1e-3))
-NETWORK = Budget(4, 2e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
+NETWORK = Budget(3, 3e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
 # Linear and spline models have exact proofs, which need room for rounding alone.
 CONDITION_MARGINS = (1e-10, 1e-10, 1e-9)
 CURVE_MARGIN = 1e-6  # For a spline's values, whose extremes move from round to round.
@@ -263,7 +264,11 @@ class ExchangeFitter(Fitter):
             for each in (each for each in self._impositions if each.name == name):
                 attempt, worst = attempts[_identity(each.claim)], found[_identity(each.claim)]
                 each.worst = worst.values.max(initial=-math.inf)
-                if tighten and not attempt.proved:
+                could_be_proved = len(attempt.suspects) > 0 and self._budget is NETWORK
+                each.is_within_reach = not attempt.proved and (
+                    could_be_proved or worst.refutes.any()
+                )
+                if tighten and not attempt.proved and (worst.refutes.any() or not could_be_proved):
                     suspects = self._around(each.claim, attempt.suspects)
                     added = self._add_stencils(each, function, worst.stencils, suspects)
                     changed |= added or (len(suspects) > 0 and each.widen(10.0))
@@ -273,8 +278,11 @@ class ExchangeFitter(Fitter):
         """Shrink a model that the rounds have left just outside bounds on its values."""
         bounds = [each for each in self._impositions if each.claim.order == 0]
         for _ in range(self._budget.n_rescalings if self._task.n_outputs == 1 else 0):
-            if all(self._verdicts[each.name].status != "refuted" for each in bounds):
+            if not any(each.is_within_reach for each in bounds):
                 break
+            for each in bounds:
+                if each.is_within_reach and each.worst <= each.claim.limit:
+                    each.margin *= self._budget.rescaling_growth  # It holds, too narrowly to prove.
             function = solved.solution.function
             excesses = [(each.claim.weights[0], each.aim, each.worst) for each in bounds]
             function = shrunk(function, excesses, function.outputs(self.data.train.rows))

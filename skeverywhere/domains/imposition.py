@@ -37,6 +37,7 @@ class Imposition:
         self.name, self.claim, self.margin = name, claim, margin
         self.greatest_margin = min(max(50 * margin, 1e-5), GREATEST_MARGIN)
         self.worst = -math.inf  # The largest value that the last verdict found.
+        self.is_within_reach = False  # Whether it lacks a proof that more room might give.
         self.blocks: dict[Hashable, Block] = {}
         self._width = 1.0 if claim.axis is None else (domain.high - domain.low)[claim.axis]
         self._size = task.spread / self._width**claim.order  # A typical value of the derivative.

@@ -11,6 +11,7 @@ from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
 from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss
+from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import OBJECTIVE, Function, Inputs, Key, Problem, Term
 from skeverywhere._core.rows import Rows
 from skeverywhere._core.sample import equal_weights
@@ -134,12 +135,14 @@ class Cache:
                 term = replace(
                     term, target=zeros if origin is term.target else term.target - origin
                 )
+            else:
+                term = self._without_offset(term)
             parts += self._parts(key, term, position)
         sources = [self._sources[inputs] for inputs, _ in shared]
         return Program(
             parts,
             [source.design for source in sources],
-            [self._origin(source.view, targets.get(i)) for i, source in enumerate(sources)],
+            [self._origin(targets[i]) if i in targets else None for i in range(len(sources))],
             Penalty(problem.alpha, self.basis),
             self.basis,
             self._scales,
@@ -149,13 +152,17 @@ class Cache:
             any(part.envelope.cost for part in parts),
         )
 
-    def _origin(self, view: View, target: Tensor | None) -> Tensor | None:
-        """Return what to subtract from a design's outputs: any target, less the basis's offset."""
-        target = target if target is None else target.to(self.device)
-        if not (isinstance(self.basis.offset, Tensor) and view.constant):
-            return target
-        offset = view.constant * self.basis.offset
-        return (-offset).expand(len(view.rows), -1) if target is None else target - offset
+    def _origin(self, target: Tensor) -> Tensor:
+        target = target.to(self.device)
+        return target - self.basis.offset if isinstance(self.basis.offset, Tensor) else target
+
+    def _without_offset(self, term: Term) -> Term:
+        """Restate a linear bound for outputs that lack the basis's offset."""
+        if not (isinstance(self.basis.offset, Tensor) and term.constant):
+            return term
+        assert isinstance(term.loss, Shortfall) and term.tolerance is not None
+        shift = term.loss.error(term.constant * self.basis.offset.cpu(), term.target)
+        return replace(term, tolerance=term.tolerance - shift)
 
     def _parts(self, key: Key, term: Term, source: int) -> list[Part]:
         loss, target = term.loss, term.target.to(self.device)
