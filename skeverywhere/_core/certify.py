@@ -109,9 +109,14 @@ def _rounding(
         return 0.0
     spread = problem.task.spread
     largest = group.largest(max(function.largest_sum(rows) for rows in problem.views))
-    size = group.largest(max(outputs(rows).abs().max().item() for rows in problem.views))
-    # Huge weights that cancel must not buy a certificate, nor must multipliers that diverge.
-    noise = min(ROUNDING * (largest + spread), 1e-8 * max(size, spread) if capped else math.inf)
+    noise = ROUNDING * (largest + spread)
+    if capped:  # Huge weights that cancel must not buy a certificate, nor multipliers that diverge.
+        center = torch.tensor(problem.task.baseline)
+        reach = max((outputs(rows) - center).abs().max().item() for rows in problem.views)
+        allowed = (
+            5e-9 * max(group.largest(reach), spread) + 16 * ROUNDING * center.abs().max().item()
+        )
+        noise = min(noise, allowed)
     plain = amplified = 0.0
     for key, term in problem.terms.items():
         change = term.weight * term.loss.variation(term.combine(outputs), term.target, noise)

@@ -166,6 +166,7 @@ class Solution:
     bound: float = math.nan  # A proved lower bound on the optimum, if the solver has one.
     advice: str | None = None  # Why the solver stopped short, and what to change.
     preliminary: bool = False  # The ordinary fit behind tolerance="auto".
+    lacks_room: bool = False  # Hard constraints were neither met nor proved to conflict.
     cache: object = field(default=None, repr=False)  # The solver's own; never stored.
 
 

@@ -106,7 +106,8 @@ def migrated(state: State) -> State:
     if "certificate" not in fields:  # A callback's snapshot.
         return state | {"_result": Predictor(**fields)}
     fields |= {"sample_weight": state.pop("_sample_weight"), "resume": state.pop("_resume")}
-    return state | {"_result": Result(**fields, gamma=state.get("gamma_", state.get("gamma", 0)))}
+    gamma = state["gamma_" if "gamma_" in state else "gamma"]
+    return state | {"_result": Result(**fields, gamma=gamma)}
 
 
 # Format 1 names classes by their paths, and unpickling imports them before any migration runs.

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -55,6 +55,9 @@ class Solved:
     problem: Problem
     solution: Solution
     history: dict[str, np.ndarray]
+
+    def changed(self, **fields: Any) -> Self:
+        return replace(self, solution=replace(self.solution, **fields))
 
 
 class Fitter:

@@ -19,6 +19,7 @@ from skeverywhere.domains.search import coefficients
 
 SMALLEST_MARGIN, GREATEST_MARGIN = 1e-13, 5e-2
 EPS = float(np.finfo(np.float64).eps)
+SUFFICIENT = "sufficient"  # The shape of conditions that imply the claim, and ask for more.
 SIGN_UNIT = 2.0**-40  # A stencil's weights are multiples of this, so that they add up exactly.
 
 
@@ -33,11 +34,10 @@ class Block(NamedTuple):
 class Imposition:
     """A claim, the inequalities gathered for it so far, and the margin kept inside it."""
 
-    def __init__(self, name: str, claim: Claim, domain: Domain, task: Task, margin: float) -> None:
-        self.name, self.claim, self.margin = name, claim, margin
-        self.greatest_margin = min(max(50 * margin, 1e-5), GREATEST_MARGIN)
+    def __init__(self, name: str, claim: Claim, domain: Domain, task: Task) -> None:
+        self.name, self.claim = name, claim
+        self._margin = self._greatest_margin = 0.0
         self.worst = -math.inf  # The largest value that the last verdict found.
-        self.is_within_reach = False  # Whether it lacks a proof that more room might give.
         self.blocks: dict[Hashable, Block] = {}
         self._width = 1.0 if claim.axis is None else (domain.high - domain.low)[claim.axis]
         self._size = task.spread / self._width**claim.order  # A typical value of the derivative.
@@ -45,23 +45,32 @@ class Imposition:
 
     @property
     def aim(self) -> float:
-        return self.claim.limit - self.margin * self._size
+        return self.claim.limit - self._margin * self._size
 
     def is_near_limit(self, values: np.ndarray) -> np.ndarray:
         """Mark the values that have used up most of the margin."""
-        return values > self.claim.limit - self.margin * self._size / 4
+        return values > self.claim.limit - self._margin * self._size / 4
+
+    @property
+    def is_stricter(self) -> bool:
+        """Whether its inequalities ask for more than the claim does."""
+        return bool(self.blocks) and (self._margin > 0 or SUFFICIENT in self.blocks)
+
+    def set_margin(self, margin: float) -> None:
+        self._margin = margin
+        self._greatest_margin = min(max(50 * margin, 1e-5), GREATEST_MARGIN)
 
     def widen(self, factor: float) -> bool:
         """Keep further inside, which makes a proof easier. Say whether that was allowed."""
-        wider = min(factor * self.margin, self.greatest_margin)
-        self.margin, is_wider = wider, wider > self.margin
-        return is_wider
+        before, self._margin = self._margin, min(factor * self._margin, self._greatest_margin)
+        return self._margin > before
 
     def narrow(self) -> None:
-        """Ask for less, since the margin or a sufficient condition left no feasible model."""
-        self.margin = self.margin / 100 if self.margin > 100 * SMALLEST_MARGIN else 0.0
-        self.greatest_margin = self.margin
-        self.blocks = {shape: block for shape, block in self.blocks.items() if block.necessary}
+        self._margin = self._margin / 100 if self._margin > 100 * SMALLEST_MARGIN else 0.0
+        self._greatest_margin = self._margin
+
+    def drop_sufficient(self) -> bool:
+        return self.blocks.pop(SUFFICIENT, None) is not None
 
     def terms(self, *, bare: bool) -> Iterator[tuple[Hashable, Term]]:
         """Yield the hard terms. `bare` ones are implied by the claim: they ask for nothing more."""
@@ -72,7 +81,7 @@ class Imposition:
 
     def sufficient_points(self) -> np.ndarray:
         """Return where the inequalities bind that ask for more than the claim."""
-        return self.blocks[False].points if False in self.blocks else np.empty((0, 0))
+        return self.blocks[SUFFICIENT].points if SUFFICIENT in self.blocks else np.empty((0, 0))
 
     def prices(self, shape: Hashable, multipliers: np.ndarray) -> np.ndarray:
         """Return how far the objective would fall, for each unit by which a limit is loosened."""
@@ -92,7 +101,8 @@ class Imposition:
             factors[norms > 0] *= norms[norms > 0].min() / norms[norms > 0]
         rows = factors[:, None] * conditions.rows
         inputs = (1.0, FeatureRows(rows)), (-1.0, FeatureRows(np.zeros_like(rows)))
-        self._add(conditions.exact, inputs, factors, conditions.points, conditions.exact)
+        shape = "exact" if conditions.exact else SUFFICIENT
+        self._add(shape, inputs, factors, conditions.points, conditions.exact)
 
     def add_stencils(self, stencils: np.ndarray, encode: Callable[[np.ndarray], Rows]) -> bool:
         """Add the divided differences over points of the domain. Say whether any asks something."""

@@ -58,6 +58,15 @@ class Prover:
         nowhere = np.empty((0, len(self.domain.axes)))
         if claim.axis in self._held:
             return Attempt(self.holds_identically(claim), nowhere)
+        if (
+            isinstance(function, MLPFunction)
+            and (known := _by_clipping(function, claim)) is not None
+        ):
+            return Attempt(
+                known,
+                nowhere,
+                "" if known else "the network is clipped to a range, which may break it",
+            )
         if isinstance(self.readout, str):
             return Attempt(False, nowhere, self.readout)
         kind = type(getattr(function, "features", function))
@@ -66,3 +75,13 @@ class Prover:
         if kind in BY_BRANCHING:
             return BY_BRANCHING[kind](function, self.readout, self.domain, claim, None, progress)
         return Attempt(False, nowhere, NO_BOUNDS)
+
+
+def _by_clipping(function: MLPFunction, claim: Claim) -> bool | None:
+    """Say whether the range of the outputs decides a claim. If not, clipping keeps a proof."""
+    if not np.isfinite(function.output_range).any():
+        return None
+    if claim.order:
+        return None if claim.order == 1 and claim.limit >= 0 else False
+    lowest, highest = sorted(claim.weights.sum() * np.array(function.output_range))
+    return True if highest <= claim.limit else False if lowest > claim.limit else None

@@ -1,4 +1,4 @@
-"""Brings a model within bounds on its values by shrinking it, which keeps its shape."""
+"""Brings a model within bounds on its values by shrinking or by clipping it."""
 
 import copy
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from skeverywhere._core.claim import Claim
 from skeverywhere._core.problem import Function
 from skeverywhere.models.linear import LinearFunction
+from skeverywhere.models.mlp import MLPFunction
 from skeverywhere.models.network import NetworkFunction
 
 Excess = tuple[float, float, float]  # sign·f must be at most an aim, and reaches this worst value.
@@ -32,4 +34,21 @@ def shrunk(function: Function, bounds: Sequence[Excess], outputs: np.ndarray) ->
         anchor + t * (function.baseline - anchor),
         t * function.spread,
     )
+    return network
+
+
+def clipping_range(claims: Sequence[Claim]) -> tuple[float, float] | None:
+    """Return the range that the claims on values ask for, if clipping to it keeps the others."""
+    if any(claim.order == 2 or (claim.order and claim.limit < 0) for claim in claims):
+        return None
+    values = [(claim.weights.sum(), claim.limit) for claim in claims if claim.order == 0]
+    lower = max((-limit for sign, limit in values if sign < 0), default=-np.inf)
+    upper = min((limit for sign, limit in values if sign > 0), default=np.inf)
+    return (float(lower) + 0.0, float(upper)) if values and lower <= upper else None
+
+
+def clipped(function: Function, output_range: tuple[float, float]) -> Function:
+    assert isinstance(function, MLPFunction)
+    network = copy.copy(function)
+    network.output_range = output_range
     return network

@@ -23,6 +23,7 @@ class MLPFunction(NetworkFunction):
 
     center: Tensor
     scale: Tensor
+    output_range = (-math.inf, math.inf)  # Outputs are clipped to it.
 
     def __init__(self, module: nn.Module, problem: Problem) -> None:
         super().__init__(module, problem.task, standardize_target=True)
@@ -35,6 +36,9 @@ class MLPFunction(NetworkFunction):
     @property
     def training_dtype(self) -> torch.dtype:
         return torch.float32
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return super().forward(batch).clamp(*self.output_range)
 
     def inputs(self, batch: Tensor) -> Tensor:
         return ((batch - self.center) / self.scale).to(self.dtype)

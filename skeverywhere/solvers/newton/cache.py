@@ -114,8 +114,8 @@ class Cache:
         self._sources[inputs] = _Source(view, design, gain)
 
     def unpenalized(self, problem: Problem) -> "Cache":
-        """Return the cache of the same rows for a problem with alpha = 0."""
-        if self.basis.ridge == 0:
+        """Return the cache of the same rows for a problem with alpha = 0, and fewer terms."""
+        if self.basis.ridge == 0 and len(self._sources) == 1:
             return self
         # The user's own alpha is not 0.
         with warnings.catch_warnings(action="ignore", category=LinAlgWarning):

@@ -42,8 +42,9 @@ class Prover:
     """Looks for evidence against bounds on one set of rows."""
 
     def __init__(self, problem: Problem, cache: Cache, relax: bool = False) -> None:
-        self._problem, self._relax = replace(problem, alpha=0.0), relax
-        # Without the penalty, directions that it suppressed matter, and need their own scaling.
+        hard = {key: term for key, term in problem.terms.items() if term.hard}
+        self._problem, self._relax = replace(problem, alpha=0.0, terms=hard), relax
+        # Directions that the penalty or the soft terms outweighed need their own scaling here.
         self._cache = cache.unpenalized(self._problem)
         self._theta, self.settings = self._cache.parameters(None), cache.settings
         self._steps_left = math.inf

@@ -118,7 +118,8 @@ def rounding_floor(iterate: Iterate, noise: float) -> float:
     """Return the change in the objective that errors of size `noise` in the outputs can make."""
     program = iterate.program
     size = program.group.largest(max(z.abs().max().item() for z in iterate.outputs))
-    noise = min(noise, 1e-9 * max(size, program.scales.size))  # Beyond this, it is no answer.
+    # Beyond this, it is no answer.
+    noise = min(noise, 1e-9 * max(size, program.scales.spread) + 100 * EPS * program.scales.size)
     plain = amplified = 0.0
     for part, point in zip(program.parts, iterate.points, strict=True):
         envelope = point.envelope

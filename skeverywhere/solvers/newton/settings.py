@@ -29,7 +29,7 @@ class NewtonSettings:
     staleness: float = 0.15  # The relative change at which a row's curvature is entered again.
     most_stale_rows: float = 0.7  # The share of such rows at which the Hessian is rebuilt.
     most_stale_steps: int = 10  # On one subproblem. After them it is rebuilt at every step.
-    dampings: tuple[float, ...] = (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-3, 1.0)  # Tried in turn.
+    dampings: tuple[float, ...] = (0.0, 3e-14, 1e-12, 1e-10, 1e-8, 1e-6, 1e-3, 1.0)  # In turn.
     step_accuracy: tuple[float, int] = (3e-2, 200)  # Conjugate gradients' residual and steps,
     proof_accuracy: tuple[float, int] = (1e-9, 2000)  # and the same for a lower bound.
     check_every: int = 5  # Their iterations between two reads of the residual from the device.

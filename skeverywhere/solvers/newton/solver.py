@@ -124,9 +124,11 @@ def _solve_in(
     function, advice = cache.function(outcome.theta), ADVICE[outcome.ending]
     # A fit that the user cut short stays as it is.
     is_stuck = outcome.ending is Ending.STALLED or outcome.n_iter == cache.settings.max_iter
+    lacks_room = False
     if is_stuck and not holds(problem, output_cache(function)):
         function = _best_between(problem, function, nearest_to_feasible())
-        advice = advice if holds(problem, output_cache(function)) else NO_ROOM
+        lacks_room = not holds(problem, output_cache(function))
+        advice = NO_ROOM if lacks_room else advice
     elif is_stuck or _is_blurred(problem, function, outcome, settings.tol):
         # The margin for rounding is a worst case, and a large ρ blurs the bound. Try without both.
         bare = replace(program, settings=replace(cache.settings, noise_factor=0.0))
@@ -143,7 +145,10 @@ def _solve_in(
         for part, mu in zip(program.parts, outcome.multipliers, strict=True)
         if mu is not None and part.tolerance is not None
     }
-    return Solution(function, multipliers, outcome.n_iter, outcome.proof.bound, advice, cache=cache)
+    n_iter, bound = outcome.n_iter, outcome.proof.bound
+    return Solution(
+        function, multipliers, n_iter, bound, advice, lacks_room=lacks_room, cache=cache
+    )
 
 
 def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:

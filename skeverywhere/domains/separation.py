@@ -1,0 +1,202 @@
+"""Finds the inequalities that a model breaks, and reaches the verdicts on it."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from skeverywhere._core.claim import Attempt, Claim, Readout
+from skeverywhere._core.problem import Function
+from skeverywhere._core.rows import CPU, FeatureRows, Rows
+from skeverywhere._core.tasks import Task
+from skeverywhere._core.verdict import Verdict
+from skeverywhere._fitting.encoder import Encoder
+from skeverywhere.domains.imposition import Imposition
+from skeverywhere.domains.judge import judge
+from skeverywhere.domains.proofs.additive import conditions
+from skeverywhere.domains.proofs.branch_and_bound import Progress
+from skeverywhere.domains.prover import ADDITIVE, Prover
+from skeverywhere.domains.search import coefficients, search, stencils_at
+from skeverywhere.models.linear import FeatureMap, LinearFunction
+from skeverywhere.requirements import Requirement
+
+
+class Budget(NamedTuple):
+    """The limits of the loop, and the margins and widths that suit a kind of model."""
+
+    n_rounds: int
+    margin: float  # Inside a claim, relative to the target's spread over the axis.
+    widths: tuple[float, float, float]  # Of a stencil of each order, relative to the axis.
+    n_first_points: int = 0
+    margin_growth: float = 1.15  # In each round that still finds points.
+    n_samples: int = 1000  # Random stencils in a round,
+    most_added: int = 200  # of which so many may be added.
+    round_evaluations: int = 4000
+    last_evaluations: int = 50_000  # For a requirement that has no proof.
+
+
+LINEAR = Budget(60, 1e-3, (0.0, 1e-5, 1e-3))
+NETWORK = Budget(4, 2e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
+# Linear and spline models have exact proofs, which need room for rounding alone.
+EXACT_MARGINS = (1e-10, 1e-10, 1e-9)
+CURVE_MARGIN = 1e-6  # For a spline's values, whose extremes move from round to round.
+
+
+class Separation:
+    """The separation oracle of the exchange method, for a network or for fixed `features`."""
+
+    def __init__(self, encoder: Encoder, task: Task, features: FeatureMap | None) -> None:
+        assert encoder.domain is not None
+        self._encoder, self._task, self._features = encoder, task, features
+        self.domain, self.prover = encoder.domain, Prover(encoder, encoder.domain)
+        self.budget = NETWORK if features is None else LINEAR
+        self.is_exact = isinstance(features, ADDITIVE) and isinstance(self.prover.readout, Readout)
+        self.impositions: list[Imposition] = []
+        self._direct: set[Imposition] = set()  # Conditions on the weights stand for these.
+        # Not the fit's own seed, so that a convex fit is the same every time.
+        self._rng = np.random.default_rng(0)
+
+    def claims(self, requirement: Requirement) -> list[Claim]:
+        return requirement._claims(self.domain, self._task.labels, self._task.n_outputs)
+
+    def impose(self, name: str, claim: Claim) -> None:
+        """Take on a claim, with the inequalities that are known before any solve."""
+        each = Imposition(name, claim, self.domain, self._task)
+        self.impositions.append(each)
+        each.set_margin(self.budget.margin)
+        effects = getattr(self._features, "effects", ())
+        if self._add_conditions(each, None):
+            self._direct.add(each)
+            each.set_margin(EXACT_MARGINS[claim.order])
+        elif self.is_exact and not claim.order and all(len(e.inputs) == 1 for e in effects):
+            each.set_margin(CURVE_MARGIN if effects else EXACT_MARGINS[0])
+        each.add_stencils(self._random_stencils(claim, self.budget.n_first_points), self._encode)
+
+    def loosen(self, each: Imposition) -> None:
+        """Ask for less, since a sufficient condition or the margin has left no feasible model."""
+        if each.drop_sufficient():
+            self._direct.discard(each)
+            each.set_margin(self.budget.margin)
+        else:
+            each.narrow()
+
+    def add_witnesses(self) -> None:
+        """Back each sufficient condition with a point of the domain, which can prove a conflict."""
+        for each in self.impositions:
+            if len(points := each.sufficient_points()):
+                each.add_stencils(np.unique(self._around(each.claim, points), axis=0), self._encode)
+
+    def add_violations(self, function: Function) -> bool:
+        """Add the points that a light search finds too near a limit. Say whether there were any."""
+        added, budget, evaluate = False, self.budget, partial(self._evaluate, function)
+        for each in self.impositions:
+            if each in self._direct:
+                added |= self._add_conditions(each, function)
+            elif self.is_exact:  # The proof is cheaper than a search.
+                suspects = self.prover.prove(function, each.claim).suspects
+                added |= self._add_stencils(each, function, self._around(each.claim, suspects))
+            else:
+                found = search(
+                    evaluate, self.domain, each.claim, budget.round_evaluations, self._rng
+                )
+                samples = self._random_stencils(each.claim, budget.n_samples)
+                if self._add_stencils(each, function, found.stencils, samples):
+                    # Between its points the model bulges, by less and less. Meet it half way.
+                    each.widen(budget.margin_growth)
+                    added = True
+        return added
+
+    def judge(
+        self,
+        requirements: Mapping[str, Requirement],
+        function: Function,
+        progress: Progress,
+        *,
+        tighten: bool,
+    ) -> tuple[dict[str, Verdict], bool]:
+        """Reach the verdicts. With `tighten`, ask for more where one falls short, and say so."""
+        attempts: dict[tuple[object, ...], Attempt] = {}
+
+        def prove(claim: Claim) -> Attempt:
+            attempts[_identity(claim)] = self.prover.prove(function, claim, progress)
+            return attempts[_identity(claim)]
+
+        verdicts, tightened, task = {}, False, self._task
+        evaluate, budget = partial(self._evaluate, function), self.budget.last_evaluations
+        for name, requirement in requirements.items():
+            verdicts[name], founds = judge(
+                requirement,
+                self.domain,
+                task.labels,
+                task.n_outputs,
+                evaluate,
+                prove,
+                budget,
+                self._rng,
+            )
+            by_claim = dict(zip(map(_identity, self.claims(requirement)), founds, strict=True))
+            for each in (each for each in self.impositions if each.name == name):
+                attempt, found = attempts[_identity(each.claim)], by_claim[_identity(each.claim)]
+                each.worst = found.values.max(initial=-math.inf)
+                if tighten and not attempt.proved:
+                    suspects = self._around(each.claim, attempt.suspects)
+                    added = self._add_stencils(each, function, found.stencils, suspects)
+                    tightened |= added or (len(suspects) > 0 and each.widen(10.0))
+        return verdicts, tightened
+
+    def _evaluate(self, function: Function, points: np.ndarray) -> np.ndarray:
+        return function.outputs(self._encoder(self.domain.rows(points)))
+
+    def _encode(self, points: np.ndarray) -> Rows:
+        rows = self._encoder(self.domain.rows(points))
+        if self._features is None:
+            return rows
+        return FeatureRows(self._features(rows).take(slice(None), CPU).numpy())
+
+    def _add_conditions(self, each: Imposition, function: Function | None) -> bool:
+        """Add the conditions that a model nearly breaks. Without one, say if there are any."""
+        features, readout = self._features, self.prover.readout
+        if not (self.is_exact and each.claim.order):
+            return False
+        assert features is not None and isinstance(readout, Readout)
+        assert isinstance(function, LinearFunction | None)
+        n_features = getattr(features, "size", len(readout.base))
+        found = conditions(features, readout, self.prover.domain, each.claim, n_features, function)
+        if found is None:
+            return False
+        near = np.ones(len(found.rows), dtype=bool)
+        if function is not None:
+            near = each.is_near_limit(found.rows @ (each.claim.weights @ function.coef))
+        if near.any():
+            each.add_conditions(found._replace(rows=found.rows[near], points=found.points[near]))
+        return function is None or bool(near.any())
+
+    def _add_stencils(self, each: Imposition, function: Function, *candidates: np.ndarray) -> bool:
+        stencils = np.concatenate(candidates)
+        if not len(stencils):
+            return False
+        outputs = self._evaluate(function, stencils.reshape(-1, stencils.shape[2]))
+        heights = (outputs @ each.claim.weights).reshape(len(stencils), -1)
+        heights = heights - heights[:, :1] * bool(each.claim.order)
+        values = (coefficients(each.claim, stencils) * heights).sum(axis=1)
+        # Once a round is needed, the points that have left the margin may as well take part.
+        near = each.is_near_limit(values).any() & (values > each.aim)
+        most = len(candidates[0]) + self.budget.most_added
+        return each.add_stencils(np.unique(stencils[near][:most], axis=0), self._encode)
+
+    def _around(self, claim: Claim, points: np.ndarray) -> np.ndarray:
+        return stencils_at(self.domain, claim, points, self.budget.widths[claim.order])
+
+    def _random_stencils(self, claim: Claim, count: int) -> np.ndarray:
+        """Draw stencils, of which many lie on faces and corners, where models stray furthest."""
+        quantiles = self._rng.uniform(-0.2, 1.2, (count, len(self.domain.axes))).clip(0, 1)
+        points = self.domain.with_missing(self.domain.at(quantiles), self._rng)
+        if claim.axis is not None:
+            points[:, claim.axis] = self.domain.at(quantiles)[:, claim.axis]
+        return self._around(claim, points)
+
+
+def _identity(claim: Claim) -> tuple[object, ...]:
+    return (*claim.weights, *claim[1:])
