@@ -67,6 +67,21 @@ def test_required_cases(run):
         assert model.score(*held_out) > example["old"].score(*held_out) - 0.005
 
 
+def test_monotone(run):
+    example = run("applications/plot_monotone.py")
+    lighter, heavier = example["forest"].predict(example["verdict"].rows)
+    assert heavier < lighter
+    assert example["spline"].certificate_.verdicts["bmi"].status == "proved"
+
+
+def test_the_monotone_benchmark_measures_a_known_violation(run):
+    wrong_steps = run("benchmarks/monotone.py", run_name="monotone")["wrong_steps"]
+    X, rng = pd.DataFrame({"a": [-1, 3], "b": ["x", None]}), np.random.default_rng(0)
+    for sign, share in (1, 0.25), (-1, 0.75):
+        steps = wrong_steps(lambda rows: rows["a"].to_numpy() ** 2, X, {"a": sign}, rng)
+        assert np.mean(steps > 0) == share
+
+
 def test_adult_on_made_up_rows(run):
     example = run("applications/adult_invariance.py", "--quick")
     X = example["X_test"]
