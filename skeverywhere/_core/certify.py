@@ -118,6 +118,8 @@ def _rounding(
         )
         noise = min(noise, allowed)
     plain = amplified = 0.0
+    # A tiny step has large multipliers by right, and must be met by more than the noise.
+    share = 1e-3 if any(t.hard and t.constant == 0 for t in problem.terms.values()) else 1e-6
     for key, term in problem.terms.items():
         change = term.weight * term.loss.variation(term.combine(outputs), term.target, noise)
         plain += term.cost * change.sum().item()
@@ -127,7 +129,7 @@ def _rounding(
     plain, amplified = group.total(plain), group.total(amplified)
     return (
         plain
-        + min(amplified, 1e3 * plain + 1e-6 * primal if capped else math.inf)
+        + min(amplified, 1e3 * plain + share * primal if capped else math.inf)
         + ROUNDING * 10 * primal
     )
 

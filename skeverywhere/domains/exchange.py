@@ -17,7 +17,7 @@ from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.claim import Claim, Readout
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
-from skeverywhere._core.problem import Infeasible, Key, Problem, output_cache
+from skeverywhere._core.problem import Infeasible, Key, output_cache
 from skeverywhere._core.rows import Table
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.fitter import Callback, Fitter, Request, Solved
@@ -31,10 +31,7 @@ from skeverywhere.domains.separation import Separation
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.models.linear import FixedFeatures, Linear
 from skeverywhere.models.mlp import MLP
-from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.newton.solver import Newton
 
-ROUGH_TOL = 1e-4  # For the rounds that only gather points.
 MOST_SHRINKINGS = 4
 MOST_TOLERANCES, NEXT_TOLERANCE = 10, 1.001  # In the search for the smallest one.
 
@@ -65,7 +62,6 @@ class ExchangeFitter(Fitter):
         self._keys: dict[Key, tuple[Imposition, Hashable]] = {}
         self._verdicts: dict[str, Verdict] = {}
         self._output_range: tuple[float, float] | None = None
-        self._is_rough = False
         claims = [
             (name, claim)
             for name, requirement in spec.requirements.items()
@@ -88,13 +84,6 @@ class ExchangeFitter(Fitter):
         self._model, met = by_construction(model, prover.readout, prover.domain, claims)
         return list(compress(named, np.logical_not(met)))
 
-    def _configure(self, problem: Problem) -> tuple[Solver, Settings]:
-        solver, settings = super()._configure(problem)
-        if self._is_rough and isinstance(solver, Newton):
-            solver = Newton(replace(solver.settings, largest_margin=ROUGH_TOL))
-            settings = replace(settings, tol=max(settings.tol, ROUGH_TOL))
-        return solver, settings
-
     def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
         oracle, n_iter, stopped = self._oracle, 0, False
 
@@ -103,17 +92,15 @@ class ExchangeFitter(Fitter):
             stopped = callback is not None and callback(predictor)
             return stopped
 
-        self._is_rough, n_rounds = False, oracle.budget.n_rounds
+        n_rounds = oracle.budget.n_rounds
         with Monitor("domain", self.spec.verbose) as monitor:
             for turn in range(1, n_rounds + 1):
-                self._is_rough &= turn < n_rounds
+                oracle.check_room()
                 solved = self._solve_inside(tolerance, gamma, callback and watch)
-                function, n_iter = solved.solution.function, n_iter + solved.solution.n_iter
+                n_iter += solved.solution.n_iter
                 monitor({"n_points": sum(map(len, self.data.imposed.values()))}, turn / n_rounds)
-                is_last, was_rough = stopped or turn == n_rounds, self._is_rough
-                added = not is_last and oracle.add_violations(function)
-                self._is_rough = added and not oracle.is_exact and isinstance(self._model, Linear)
-                if added or (was_rough and not is_last):
+                is_last = stopped or turn == n_rounds
+                if not is_last and oracle.add_violations(solved.solution.function):
                     continue
                 if not self._judge(solved, monitor, tighten=not is_last):
                     break

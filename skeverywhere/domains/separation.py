@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ class Budget(NamedTuple):
     margin: float  # Inside a claim, relative to the target's spread over the axis.
     widths: tuple[float, float, float]  # Of a stencil of each order, relative to the axis.
     n_first_points: int = 0
-    margin_growth: float = 1.15  # In each round that still finds points.
+    margin_growth: float = 1.2  # In each round that still finds points.
     n_samples: int = 1000  # Random stencils in a round,
     most_added: int = 200  # of which so many may be added.
     round_evaluations: int = 4000
@@ -52,9 +53,10 @@ class Separation:
         self._encoder, self._task, self._features = encoder, task, features
         self.domain, self.prover = encoder.domain, Prover(encoder, encoder.domain)
         self.budget = NETWORK if features is None else LINEAR
-        self.is_exact = isinstance(features, ADDITIVE) and isinstance(self.prover.readout, Readout)
+        self._is_exact = isinstance(features, ADDITIVE) and isinstance(self.prover.readout, Readout)
         self.impositions: list[Imposition] = []
         self._direct: set[Imposition] = set()  # Conditions on the weights stand for these.
+        self._attempts: tuple[Function | None, dict[tuple[object, ...], Attempt]] = None, {}
         # Not the fit's own seed, so that a convex fit is the same every time.
         self._rng = np.random.default_rng(0)
 
@@ -70,9 +72,28 @@ class Separation:
         if self._add_conditions(each, None):
             self._direct.add(each)
             each.set_margin(EXACT_MARGINS[claim.order])
-        elif self.is_exact and not claim.order and all(len(e.inputs) == 1 for e in effects):
+        elif self._is_exact and not claim.order and all(len(e.inputs) == 1 for e in effects):
             each.set_margin(CURVE_MARGIN if effects else EXACT_MARGINS[0])
-        each.add_stencils(self._random_stencils(claim, self.budget.n_first_points), self._encode)
+        if count := self.budget.n_first_points:
+            each.add_stencils(self._random_stencils(claim, count), self._encode)
+
+    def check_room(self) -> None:
+        """Refuse claims that together ask for an equality, unless some also conflict."""
+        rooms = [
+            (
+                a.claim.limit + b.claim.limit,
+                " and ".join(dict.fromkeys(map(repr, (a.name, b.name)))),
+            )
+            for a, b in combinations(self.impositions, 2)
+            if a.claim[1:3] == b.claim[1:3] and not (a.claim.weights + b.claim.weights).any()
+            if a.blocks or b.blocks
+        ]
+        if rooms and (tightest := min(rooms))[0] == 0:
+            raise ValueError(
+                f"The constraints {tightest[1]} ask for an exact equality, which floating point "
+                "cannot meet. Leave a little room between the limits. For a straight effect, use "
+                "model='linear'."
+            )
 
     def loosen(self, each: Imposition) -> None:
         """Ask for less, since a sufficient condition or the margin has left no feasible model."""
@@ -93,9 +114,10 @@ class Separation:
         added, budget, evaluate = False, self.budget, partial(self._evaluate, function)
         for each in self.impositions:
             if each in self._direct:
-                added |= self._add_conditions(each, function)
-            elif self.is_exact:  # The proof is cheaper than a search.
-                suspects = self.prover.prove(function, each.claim).suspects
+                if not self._attempt(function, each.claim).proved:
+                    added |= self._add_conditions(each, function)
+            elif self._is_exact:  # The proof is cheaper than a search.
+                suspects = self._attempt(function, each.claim).suspects
                 added |= self._add_stencils(each, function, self._around(each.claim, suspects))
             else:
                 found = search(
@@ -117,12 +139,7 @@ class Separation:
         tighten: bool,
     ) -> tuple[dict[str, Verdict], bool]:
         """Reach the verdicts. With `tighten`, ask for more where one falls short, and say so."""
-        attempts: dict[tuple[object, ...], Attempt] = {}
-
-        def prove(claim: Claim) -> Attempt:
-            attempts[_identity(claim)] = self.prover.prove(function, claim, progress)
-            return attempts[_identity(claim)]
-
+        prove = partial(self._attempt, function, progress=progress)
         verdicts, tightened, task = {}, False, self._task
         evaluate, budget = partial(self._evaluate, function), self.budget.last_evaluations
         for name, requirement in requirements.items():
@@ -138,13 +155,24 @@ class Separation:
             )
             by_claim = dict(zip(map(_identity, self.claims(requirement)), founds, strict=True))
             for each in (each for each in self.impositions if each.name == name):
-                attempt, found = attempts[_identity(each.claim)], by_claim[_identity(each.claim)]
+                attempt, found = prove(each.claim), by_claim[_identity(each.claim)]
                 each.worst = found.values.max(initial=-math.inf)
                 if tighten and not attempt.proved:
                     suspects = self._around(each.claim, attempt.suspects)
                     added = self._add_stencils(each, function, found.stencils, suspects)
                     tightened |= added or (len(suspects) > 0 and each.widen(10.0))
         return verdicts, tightened
+
+    def _attempt(
+        self, function: Function, claim: Claim, progress: Progress | None = None
+    ) -> Attempt:
+        """Try a proof, once for each model."""
+        if self._attempts[0] is not function:
+            self._attempts = function, {}
+        attempts, key = self._attempts[1], _identity(claim)
+        if key not in attempts:
+            attempts[key] = self.prover.prove(function, claim, progress)
+        return attempts[key]
 
     def _evaluate(self, function: Function, points: np.ndarray) -> np.ndarray:
         return function.outputs(self._encoder(self.domain.rows(points)))
@@ -158,7 +186,7 @@ class Separation:
     def _add_conditions(self, each: Imposition, function: Function | None) -> bool:
         """Add the conditions that a model nearly breaks. Without one, say if there are any."""
         features, readout = self._features, self.prover.readout
-        if not (self.is_exact and each.claim.order):
+        if not (self._is_exact and each.claim.order):
             return False
         assert features is not None and isinstance(readout, Readout)
         assert isinstance(function, LinearFunction | None)
