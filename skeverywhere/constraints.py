@@ -135,7 +135,8 @@ class Monotonic(Constraint):
     """Require f(transform(x)) ≥ f(x) on every training row.
 
     f is the prediction, or the probability of a class. The requirement covers the given steps
-    from the training rows, and says nothing of other steps.
+    from the training rows, and says nothing of other steps. :class:`Increasing` holds at every
+    point of a domain.
 
     Parameters
     ----------

@@ -22,8 +22,7 @@ import skeverywhere
 from skeverywhere import Adam, Kernel, Monotonic, PointwiseConstrainedRegressorCV, Shift
 from skeverywhere._estimators import storage
 from skeverywhere.metrics import violation_scorer
-from tests.fixtures.make_format1 import report
-from tests.fixtures.make_format2 import FORMAT_2, fitted_models
+from tests.fixtures.make_format2 import FORMAT_2, fitted_models, report
 from tests.kinds import every_kind, regression, regressor
 
 # scikit-learn warns about its own objects when its version differs.
@@ -31,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 
 READER = """
 import pathlib, pickle, sys, joblib
-from tests.fixtures.make_format1 import report
+from tests.fixtures.make_format2 import report
 folder = pathlib.Path(sys.argv[1])
 copies = [
     pickle.loads((folder / "models.pickle").read_bytes()),
@@ -74,8 +73,10 @@ def layout(value):
     """Return each kind in plain state, with the names of its fields."""
     if isinstance(value, tuple):
         return set().union(*map(layout, value))
-    if not (isinstance(value, dict) and storage.KIND in value):
+    if not isinstance(value, dict):
         return set()
+    if storage.KIND not in value:
+        return layout(tuple(value.values()))
     # torch's own attributes vary with its version.
     names = value.keys() - vars(torch.nn.Module()).keys()
     return {(value[storage.KIND], *sorted(names))}.union(*map(layout, value.values()))

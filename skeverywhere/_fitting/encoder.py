@@ -98,6 +98,12 @@ class Encoder:
         X = self._preprocessed(X)
         return self.model._rows(X) if self.inputs is None else DenseRows(self.inputs.points(X))
 
+    def reads_points_of(self, domain: Domain) -> bool:
+        """Say whether a domain's coordinates are the model's inputs as they are."""
+        own = [axis.labels for axis in self.inputs.axes] if self.inputs else None
+        is_plain = self.preprocessor is None and not self.held
+        return is_plain and own == [axis.labels for axis in domain.axes]
+
     def _preprocessed(self, X: Table) -> Table:
         X = X if self.domain is None else holding(X, self.held, self.domain)
         return X if self.preprocessor is None else self.preprocessor.transform(_expendable(X))

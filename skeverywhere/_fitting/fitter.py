@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -184,10 +183,18 @@ class Fitter:
             for name, constraint in spec.constraints.items()
         )
         # A plain linear model shows a flat effect in its coefficients.
-        if spec.objective or not (spec.requirements or (binds and type(spec.model) is not Linear)):
+        if (
+            spec.objective
+            or not train.task.loss.convex
+            or not (spec.requirements or (binds and type(spec.model) is not Linear))
+        ):
             return False
-        explained = partial(reporting.explained_share, train)
-        if (share := explained(result.function)) > FLAT_SHARE:
+        constant = reporting.mean_loss(train, None)
+        if result.certificate.primal < (1 - FLAT_SHARE) * constant:  # It is above the mean loss.
+            return False
+        if (
+            saving := constant - reporting.mean_loss(train, result.function)
+        ) > FLAT_SHARE * constant:
             return False
         problem = self.data.problem(math.inf, 0.0)
         problem = replace(
@@ -195,8 +202,8 @@ class Fitter:
         )
         solver, settings = self._configure(problem)
         model = self._model if isinstance(self._model, Linear) else spec.model
-        free = explained(solver._solve(problem, model, None, settings).function)
-        return free > max(FLAT_SHARE, 3 * share)
+        free = solver._solve(problem, model, None, settings).function
+        return constant - reporting.mean_loss(train, free) > max(FLAT_SHARE * constant, 3 * saving)
 
     def examine(self, tolerance: float | np.ndarray, slack: float) -> bool:
         """Say whether a model was found within `slack` times a hard tolerance, or raise a proof."""

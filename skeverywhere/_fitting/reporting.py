@@ -114,15 +114,11 @@ def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, n
     return " ".join(sentences)
 
 
-def explained_share(train: Sample, function: Function) -> float:
-    """Return the share of the best constant's mean loss that a model saves."""
-    term = train.term(train.task.loss)
-    constant = torch.tensor(train.task.baseline).expand(len(train), -1)
-    own, plain = (
-        train.group.total((term.weight * term.loss.value(z, term.target)).sum().item())
-        for z in (term.combine(output_cache(function)), constant)
-    )
-    return 1 - own / plain if plain > 0 else 1.0
+def mean_loss(train: Sample, function: Function | None) -> float:
+    """Return a model's mean loss, or that of the best constant."""
+    term, z = train.term(train.task.loss), torch.tensor(train.task.baseline).expand(len(train), -1)
+    z = z if function is None else term.combine(output_cache(function))
+    return train.group.total((term.weight * term.loss.value(z, term.target)).sum().item())
 
 
 def listed(rows: np.ndarray) -> str:

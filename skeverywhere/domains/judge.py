@@ -9,7 +9,7 @@ import numpy as np
 from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
-from skeverywhere.domains.search import Enclose, Evaluate, Found, coefficients, search
+from skeverywhere.domains.search import Enclose, Evaluate, Found, coefficients, found_at, search
 from skeverywhere.requirements import Requirement
 
 LIGHT_SEARCH = 300  # Evaluations for a proved claim, which needs only a value for `worst`.
@@ -47,11 +47,13 @@ def judge(
         share = (max_evaluations - spent) // (len(turns) - turn)
         n_confirmed = min(N_CONFIRMED, max(share // 100, 1))
         budget = max(share - n_confirmed * (claim.order + 1), 0)
-        if attempt.proved:
-            budget, suspects = min(budget, LIGHT_SEARCH), None
+        if attempt.proved and len(attempt.suspects):
+            found = found_at(evaluate, domain, claim, attempt.suspects[: budget // 3])
+        elif attempt.proved:
+            found = search(evaluate, domain, claim, min(budget, LIGHT_SEARCH), rng, enclose=enclose)
         else:
             suspects = _suspects(attempt, starts, len(domain.axes), budget, rng)
-        found = search(evaluate, domain, claim, budget, rng, suspects, enclose=enclose)
+            found = search(evaluate, domain, claim, budget, rng, suspects, enclose=enclose)
         founds.append(found)
         spent += found.n_evaluations
         if len(found.values):

@@ -11,10 +11,11 @@ from skeverywhere._fitting.domain import collapsed
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.spec import Transformer
 from skeverywhere.domains.proofs import additive, kernel, network, polynomial
+from skeverywhere.domains.proofs.additive_tables import Tables, tabulate
 from skeverywhere.domains.proofs.branch_and_bound import Progress
 from skeverywhere.domains.readout import read
 from skeverywhere.models.kernel import KernelFeatures
-from skeverywhere.models.linear import Identity
+from skeverywhere.models.linear import FeatureMap, Identity, LinearFunction
 from skeverywhere.models.mlp import MLPFunction
 from skeverywhere.models.polynomial import ChebyshevFeatures
 from skeverywhere.models.spline.features import SplineFeatures
@@ -43,13 +44,25 @@ class Prover:
     ) -> None:
         """`before` are the steps of a Pipeline that lead up to the encoder."""
         self._held, self.domain = encoder.held, domain
+        self._tables: dict[tuple[int | None, int], tuple[FeatureMap, Tables]] = {}
         self.readout: Readout | str = HELD_BEHIND_STEPS
-        if not (before and self._held):
+        if not before and encoder.reads_points_of(domain):
+            self.readout = read([], domain, np.asarray)
+        elif not (before and self._held):
             self.domain = collapsed(domain, self._held)
             steps = [step for step in (*before, encoder.preprocessor) if step is not None]
             self.readout = read(steps, self.domain, self.domain.rows, encoder.inputs)
         else:
             self._held = {}
+
+    def tabulate(
+        self, features: FeatureMap, readout: Readout, domain: Domain, claim: Claim
+    ) -> Tables:
+        """Tabulate a derivative of the features once, as they stay the same from round to round."""
+        key = claim.axis, claim.order
+        if key not in self._tables or self._tables[key][0] is not features:
+            self._tables[key] = features, tabulate(features, readout, domain, claim)
+        return self._tables[key][1]
 
     def holds_identically(self, claim: Claim) -> bool:
         return claim.axis in self._held and claim.limit >= 0
@@ -70,8 +83,8 @@ class Prover:
         if isinstance(self.readout, str):
             return Attempt(False, nowhere, self.readout)
         kind = type(getattr(function, "features", function))
-        if kind in ADDITIVE:
-            return additive.prove(function, self.readout, self.domain, claim)  # type: ignore[arg-type]
+        if isinstance(function, LinearFunction) and kind in ADDITIVE:
+            return additive.prove(function, self.readout, self.domain, claim, self.tabulate)
         if kind in BY_BRANCHING:
             return BY_BRANCHING[kind](function, self.readout, self.domain, claim, None, progress)
         return Attempt(False, nowhere, NO_BOUNDS)

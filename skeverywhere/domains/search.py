@@ -92,10 +92,14 @@ def search(
             # A walker may have left its own peak for a higher one, so its start competes too.
             walkers = meter.distinct(_Pool.join(climbed, walkers), len(walkers.values), radius=0.03)
         pool = walkers
-    pool = pool.take(np.argsort(-pool.values, kind="stable"))
-    rounding = meter.rounding(pool)
-    refutes = pool.values - rounding > claim.limit
-    return Found(pool.stencils, pool.values, refutes, meter.n_evaluations, rounding)
+    return meter.found(pool)
+
+
+def found_at(evaluate: Evaluate, domain: Domain, claim: Claim, points: np.ndarray) -> Found:
+    """Measure the claim at points that are known to be the worst, with no search."""
+    meter = _Meter(evaluate, domain, claim, None)
+    pool = meter.measure([_Lines.of(stencils_at(domain, claim, points, NARROWEST))])
+    return meter.found(pool)
 
 
 def stencils_at(
@@ -198,6 +202,12 @@ class _Meter:
             values = (parts[-1] @ self.claim.weights).reshape(probes.shape[:2])
             self.roughness = float(np.median(np.abs(np.diff(values, 4)).max(axis=1)))
         return _Pool.join(*map(self._worst_of_lines, groups, parts))
+
+    def found(self, pool: _Pool) -> Found:
+        pool = pool.take(np.argsort(-pool.values, kind="stable"))
+        rounding = self.rounding(pool)
+        refutes = pool.values - rounding > self.claim.limit
+        return Found(pool.stencils, pool.values, refutes, self.n_evaluations, rounding)
 
     def rounding(self, pool: _Pool) -> np.ndarray:
         return pool.slack + pool.gains * self._noise(pool.values)

@@ -10,7 +10,7 @@ import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.problem import Function
-from skeverywhere._core.rows import CPU, FeatureRows, Rows
+from skeverywhere._core.rows import CPU, DenseRows, FeatureRows, Rows
 from skeverywhere._core.tasks import Task
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.encoder import Encoder
@@ -175,10 +175,15 @@ class Separation:
         return attempts[key]
 
     def _evaluate(self, function: Function, points: np.ndarray) -> np.ndarray:
-        return function.outputs(self._encoder(self.domain.rows(points)))
+        return function.outputs(self._inputs(points))
+
+    def _inputs(self, points: np.ndarray) -> Rows:
+        if self._encoder.reads_points_of(self.domain):
+            return DenseRows(points)
+        return self._encoder(self.domain.rows(points))
 
     def _encode(self, points: np.ndarray) -> Rows:
-        rows = self._encoder(self.domain.rows(points))
+        rows = self._inputs(points)
         if self._features is None:
             return rows
         return FeatureRows(self._features(rows).take(slice(None), CPU).numpy())
@@ -191,7 +196,8 @@ class Separation:
         assert features is not None and isinstance(readout, Readout)
         assert isinstance(function, LinearFunction | None)
         n_features = getattr(features, "size", len(readout.base))
-        found = conditions(features, readout, self.prover.domain, each.claim, n_features, function)
+        domain, tabulate = self.prover.domain, self.prover.tabulate
+        found = conditions(features, readout, domain, each.claim, n_features, function, tabulate)
         if found is None:
             return False
         near = np.ones(len(found.rows), dtype=bool)

@@ -5,7 +5,7 @@ largest control value bounds it, which suffices for a proof but is not necessary
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ N_RUNNERS_UP = 2  # Of each clique, to put in place of its worst point.
 LARGEST_TABLE = 2**24
 
 Clique = tuple[int, ...]
+Tabulate = Callable[[FeatureMap, Readout, Domain, Claim], Tables]  # A caller's may remember.
 
 
 class Conditions(NamedTuple):
@@ -37,7 +38,13 @@ class Conditions(NamedTuple):
     exact: bool
 
 
-def prove(function: LinearFunction, readout: Readout, domain: Domain, claim: Claim) -> Attempt:
+def prove(
+    function: LinearFunction,
+    readout: Readout,
+    domain: Domain,
+    claim: Claim,
+    tabulate: Tabulate = tabulate,
+) -> Attempt:
     """Try to prove a claim about a linear or spline model."""
     nowhere = np.empty((0, len(domain.axes)))
     if _is_vacuous(domain, claim):
@@ -74,6 +81,7 @@ def conditions(
     claim: Claim,
     n_features: int,
     function: LinearFunction | None = None,
+    tabulate: Tabulate = tabulate,
 ) -> Conditions | None:
     """Return linear conditions for a claim about a derivative, or None if there are none.
 
