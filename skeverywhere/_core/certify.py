@@ -24,6 +24,9 @@ from skeverywhere._core.rows import Rows
 
 # The error of a prediction, with the margin that keeps it within a bound, in units of its sum.
 ROUNDING = 32 * sys.float_info.epsilon
+# What the rounding of a model's own large weights may excuse: a share of the objective, a larger
+# one under hard bounds on differences, and an error in units of the targets' spread.
+EXCUSED_SHARE, STEP_SHARE, NEGLIGIBLE_ERROR = 1e-6, 1e-3, 1e-9
 LEANS_ON_ROUNDING = "The gap is more than tol allows, but within the rounding of the predictions."
 ALPHA_DOMINATES = (
     "The alpha penalty causes over half of the objective. If that is not meant, lower alpha, or "
@@ -50,12 +53,13 @@ def certify(
     if not math.isfinite(primal):
         return Certificate("not_converged", primal, dual, complementarity, checks, note)
 
-    remarks, allowance = [], tol * abs(primal)
+    remarks, allowance, rounding = [], tol * abs(primal), 0.0
     if abs(primal - dual) > allowance:
-        allowance += _rounding(problem, solution, outputs, primal, capped=primal > dual)
+        rounding, excused = _rounding(problem, solution, outputs, primal)
+        allowance += excused
         if 0 < primal - dual <= allowance:
             remarks.append(LEANS_ON_ROUNDING)
-    if dual - primal > allowance:
+    if dual - primal > allowance + rounding:
         warnings.warn(
             f"The fitted model, with an objective of {primal:.17g}, disproves the solver's lower "
             f"bound of {dual:.17g}. This is a bug in skeverywhere; please report it. The bound is "
@@ -65,12 +69,7 @@ def certify(
         )
         dual, allowance = 0.0, -math.inf
     elif dual > primal:  # By rounding. Where that is coarse, the two do not agree either.
-        if dual - primal <= tol * primal or dual - primal <= _rounding(
-            problem, solution, outputs, primal, capped=True
-        ):
-            dual = primal
-        else:
-            dual, allowance = max(2 * primal - dual, 0.0), 0.0
+        dual = primal if dual - primal <= allowance else max(2 * primal - dual, 0.0)
     status: Status = "optimal" if primal - dual <= allowance else "not_converged"
     if math.isnan(dual) and solution.advice is None:
         status = "local"
@@ -101,37 +100,37 @@ def _check(
 
 
 def _rounding(
-    problem: Problem, solution: Solution, outputs: Outputs, primal: float, *, capped: bool
-) -> float:
-    """Return the change in the Lagrangian that rounding in the predictions can make."""
-    function, group = solution.function, problem.group
+    problem: Problem, solution: Solution, outputs: Outputs, primal: float
+) -> tuple[float, float]:
+    """Return the change in the Lagrangian that rounding can make, and the gap that this excuses.
+
+    Huge weights that cancel must not buy a certificate, nor must multipliers that diverge.
+    """
+    function, group, task = solution.function, problem.group, problem.task
     if not isinstance(function, ExactFunction):
-        return 0.0
-    spread = problem.task.spread
+        return 0.0, 0.0
+
+    def change(noise: float) -> tuple[float, float]:
+        """Return the parts that come from bounded multipliers, and from those of hard terms."""
+        plain = amplified = 0.0
+        for key, term in problem.terms.items():
+            moves = term.weight * term.loss.variation(term.combine(outputs), term.target, noise)
+            known = solution.multipliers.get(key)
+            priced = 0.0 if known is None else torch.dot(torch.from_numpy(known), moves).item()
+            plain += term.cost * moves.sum().item() + priced * (not term.hard)
+            amplified += priced * term.hard
+        return group.total(plain), group.total(amplified)
+
     largest = group.largest(max(function.largest_sum(rows) for rows in problem.views))
-    noise = ROUNDING * (largest + spread)
-    if capped:  # Huge weights that cancel must not buy a certificate, nor multipliers that diverge.
-        center = torch.tensor(problem.task.baseline)
-        reach = max((outputs(rows) - center).abs().max().item() for rows in problem.views)
-        allowed = (
-            5e-9 * max(group.largest(reach), spread) + 16 * ROUNDING * center.abs().max().item()
-        )
-        noise = min(noise, allowed)
-    plain = amplified = 0.0
-    # A tiny step has large multipliers by right, and must be met by more than the noise.
-    share = 1e-3 if any(t.hard and t.constant == 0 for t in problem.terms.values()) else 1e-6
-    for key, term in problem.terms.items():
-        change = term.weight * term.loss.variation(term.combine(outputs), term.target, noise)
-        plain += term.cost * change.sum().item()
-        if key in solution.multipliers:
-            priced = torch.dot(torch.from_numpy(solution.multipliers[key]), change).item()
-            plain, amplified = plain + priced * (not term.hard), amplified + priced * term.hard
-    plain, amplified = group.total(plain), group.total(amplified)
-    return (
-        plain
-        + min(amplified, 1e3 * plain + share * primal if capped else math.inf)
-        + ROUNDING * 10 * primal
-    )
+    plain, amplified = change(ROUNDING * (largest + task.spread))
+    possible = plain + amplified + 10 * ROUNDING * primal
+    # Any model has errors in proportion to the targets. A perfect fit may have a few digits more.
+    unavoidable, _ = change(4 * ROUNDING * (abs(task.baseline).max() + task.spread))
+    negligible = task.loss.at_error(NEGLIGIBLE_ERROR * task.spread) * (not task.is_classification)
+    excused = min(plain, unavoidable + negligible) + min(amplified, 1e3 * unavoidable)
+    if any(term.hard and term.constant == 0 for term in problem.terms.values()):
+        excused += min(amplified, STEP_SHARE * primal)  # A tiny step must exceed the noise.
+    return possible, min(possible, excused + EXCUSED_SHARE * primal)
 
 
 def _alpha_dominates(problem: Problem, outputs: Outputs, cost: float, primal: float) -> bool:

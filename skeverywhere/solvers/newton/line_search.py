@@ -63,17 +63,21 @@ def line_search(start: Iterate, line: Line) -> Step:
         if not decrement > 0:
             return Step(move(0.0), 0.0, math.inf)
 
-    length, low, high, high_slope = 1.0, 0.0, math.inf, math.inf
+    # Past a hinge's kink any length would pass, and huge weights lose their digits.
+    reach = settings.longest_first_step * (start.theta.norm().item() + program.scales.spread)
+    length, low, high, high_slope = (
+        min(reach / line.theta.norm().item(), 1.0),
+        0.0,
+        math.inf,
+        math.inf,
+    )
     for n_trials in range(settings.max_trials):
         trial = move(length)
         slope = slope_at(trial, length)  # As a fraction of the first.
+        is_full = n_trials == 0 and length == 1
         # After a full step, the slope that is left tells how good the quadratic model was.
-        remaining = decrement * (abs(slope) if n_trials == 0 else 0.5)
-        if (
-            -settings.accepted_slope
-            <= slope
-            <= (settings.accepted_overshoot if n_trials == 0 else 0.0)
-        ):
+        remaining = decrement * (abs(slope) if is_full else 0.5)
+        if -settings.accepted_slope <= slope <= (settings.accepted_overshoot if is_full else 0.0):
             return Step(trial, length, remaining)
         second_derivative = second_derivative_at(trial)
         # Past the minimum, a small slope is enough only if it is small for the curvature too.

@@ -38,6 +38,7 @@ class NewtonSettings:
     # The line search. Slopes are fractions of the first.
     accepted_slope: float = 0.25
     accepted_overshoot: float = 1e-2  # The slope that a full step may leave, past the minimum.
+    longest_first_step: float = 30.0  # In multiples of the size of θ.
     max_trials: int = 40
 
     # The penalty schedule. At a relative rho of 1, μ spans its range as the loss moves by its size.

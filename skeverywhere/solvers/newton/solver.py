@@ -152,14 +152,12 @@ def _solve_in(
 
 
 def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:
-    """Say whether a certified solve has lost more than `tol` to its margin, or to drift."""
-    primal, complementarity, _ = outcome.progress
+    """Say whether a certified solve has settled for much more than `tol`, because of rounding."""
+    primal = outcome.progress.primal
     if outcome.ending is not Ending.CERTIFIED or outcome.rounding <= tol * primal:
         return False
-    return (
-        complementarity > tol * primal
-        or objective(problem, function) > primal + outcome.rounding / 10
-    )
+    gap = objective(problem, function) - outcome.proof.bound
+    return gap > 10 * tol * primal + 1e-14 * problem.task.unit
 
 
 def _best_between(problem: Problem, start: LinearFunction, end: Function) -> LinearFunction:
