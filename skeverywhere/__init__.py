@@ -5,6 +5,7 @@ from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
+from skeverywhere.approximation import approximate
 from skeverywhere.box import Box
 from skeverywhere.constraints import (
     CustomConstraint,
@@ -29,7 +30,15 @@ from skeverywhere.models.module import Module
 from skeverywhere.models.polynomial import Polynomial
 from skeverywhere.models.spline import Spline
 from skeverywhere.objectives import StayClose, TotalVariation
-from skeverywhere.requirements import Bounded, Concave, Convex, Decreasing, Increasing, Slope
+from skeverywhere.requirements import (
+    Approximates,
+    Bounded,
+    Concave,
+    Convex,
+    Decreasing,
+    Increasing,
+    Slope,
+)
 from skeverywhere.solvers.adam import Adam
 from skeverywhere.solvers.lbfgs import LBFGS
 from skeverywhere.solvers.reweight.solver import Reweight
@@ -43,6 +52,7 @@ __all__ = [
     "LBFGS",
     "MLP",
     "Adam",
+    "Approximates",
     "Bounded",
     "Box",
     "Certificate",
@@ -73,6 +83,7 @@ __all__ = [
     "Swap",
     "TotalVariation",
     "Verdict",
+    "approximate",
     "gamma_path",
     "inspection",
     "metrics",

@@ -2,18 +2,21 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.special import expit, logit
+from sklearn.base import clone
 
+from skeverywhere._core.checks import check_number, is_function
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.parameters import Configurable
+from skeverywhere.tolerances import Relative, is_smallest
 
-__all__ = ["Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
+__all__ = ["Approximates", "Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -58,6 +61,10 @@ class Requirement(Configurable, ABC):
     def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
         """Convert from the units of the model's outputs."""
         return value
+
+    def _rate(self, claim: Claim, labels: Sequence[Any]) -> float:
+        """Return how far the user's limit moves for a unit of the claim's."""
+        return 1.0
 
     def _axis(self, domain: Domain) -> int:
         j = domain.axis(self.column)
@@ -308,6 +315,76 @@ class Bounded(Requirement):
 
     def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
         return float(expit(value)) if len(labels) else value
+
+    def _rate(self, claim: Claim, labels: Sequence[Any]) -> float:
+        return float(expit(claim.limit) * expit(-claim.limit)) if len(labels) else 1.0
+
+
+class Approximates(Requirement):
+    """Require |prediction − function(x)| ≤ tolerance; for a classifier, of the second class.
+
+    A classifier's prediction is a probability here. The function is a black box, so the verdict is
+    at best "searched". Its `worst` is the largest error found, in the tolerance's units, and its
+    `rows` say where. :func:`approximate` needs no training rows.
+
+    Parameters
+    ----------
+    function : callable
+        From raw rows to one finite number for each, such as a simulator or a model's `predict`.
+        It is called on batches, only inside the domain, and never twice on a row in one fit.
+    tolerance : float, Relative or "smallest"
+        The largest acceptable error. "smallest" and ``Relative("smallest")`` ask for one within 1%
+        of the least that a linear, spline, polynomial or kernel regressor can reach.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from skeverywhere import Approximates, Box, verify
+    >>> line = LinearRegression().fit([[0], [1]], [0, 1])
+    >>> verdict = verify(line, Approximates(lambda X: X[:, 0] ** 2, 0.1), Box({0: (0, 1)}))
+    >>> verdict.status, round(verdict.worst, 6)
+    ('refuted', 0.25)
+    """
+
+    _order, label = 0, None
+
+    def __init__(self, function: Callable[[Any], Any], tolerance: Any) -> None:
+        self.function = function
+        self.tolerance = tolerance
+
+    def _range(self) -> tuple[float, float]:
+        """Return the range of the error. Its end is NaN where the fit is to find it."""
+        if not is_function(self.function):
+            raise ValueError(
+                "function must be callable, from rows to one number for each; got "
+                f"{self.function!r:.60}. For a fitted model, pass its predict."
+            )
+        if is_smallest(self.tolerance):
+            return 0.0, math.nan
+        if isinstance(self.tolerance, Relative):
+            return 0.0, check_number("The fraction", self.tolerance.fraction, positive=True)
+        name = "tolerance, unless Relative or 'smallest',"
+        return 0.0, check_number(name, self.tolerance, positive=True)
+
+    def _scales(self, values: np.ndarray) -> np.ndarray:
+        """Return the unit of the error at each of the function's values."""
+        if not isinstance(self.tolerance, Relative):
+            return np.ones_like(values)
+        if is_smallest(self.tolerance):
+            return np.abs(values)
+        return self.tolerance(None, values) / self.tolerance.fraction
+
+    def _signed_claims(
+        self, domain: Domain, labels: Sequence[Any], n_outputs: int
+    ) -> list[tuple[int, Claim]]:
+        self._range()
+        if n_outputs > 1:
+            raise ValueError("Approximates needs a model of one target, or of two classes.")
+        return []
+
+    def __sklearn_clone__(self) -> Self:
+        """Share the function, which may hold a whole simulator."""
+        return type(self)(self.function, clone(self.tolerance, safe=False))
 
 
 def _inner_logit(probability: float, inwards: int) -> float:

@@ -22,8 +22,8 @@ class Relative(Configurable):
 
     Parameters
     ----------
-    fraction : float
-        The largest acceptable error, as a fraction of ``|y|``.
+    fraction : float or "smallest"
+        The largest acceptable error, as a fraction of ``|y|``. "smallest" lets the fit find it.
     minimum : float, default=0.0
         The smallest tolerance of any row. Without it, a target of zero must be met exactly.
 
@@ -35,7 +35,7 @@ class Relative(Configurable):
     array([1. , 2.1, 4. ])
     """
 
-    def __init__(self, fraction: float, minimum: float = 0.0) -> None:
+    def __init__(self, fraction: Any, minimum: float = 0.0) -> None:
         self.fraction = fraction
         self.minimum = minimum
 
@@ -47,6 +47,24 @@ class Relative(Configurable):
         y = np.asarray(y, dtype=np.float64)
         size = np.abs(y) if y.ndim == 1 else np.linalg.norm(y, axis=1)
         return np.maximum(fraction * size, check_number("The minimum of Relative", self.minimum))
+
+
+def is_auto(tolerance: object) -> bool:
+    return isinstance(tolerance, str) and tolerance == "auto"
+
+
+def is_smallest(tolerance: object) -> bool:
+    """Say whether a tolerance, or its fraction, is for the fit to make as small as it can."""
+    size = tolerance.fraction if isinstance(tolerance, Relative) else tolerance
+    asked = isinstance(size, str) and size == "smallest"
+    if asked and isinstance(tolerance, Relative) and tolerance.minimum:
+        raise ValueError("Relative('smallest') takes no minimum. Give the fraction as a number.")
+    return asked
+
+
+def sized(tolerance: object, size: float) -> float | Relative:
+    """Return a tolerance of the same kind, with a number for "smallest"."""
+    return Relative(size) if isinstance(tolerance, Relative) else size
 
 
 def evaluate_tolerance(

@@ -1,5 +1,6 @@
 """Checks a requirement on a whole domain, for any fitted estimator."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,10 +17,11 @@ from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
 from skeverywhere.box import Box
+from skeverywhere.domains.evaluations import Errors, Evaluations
 from skeverywhere.domains.judge import judge
 from skeverywhere.domains.prover import Prover
 from skeverywhere.domains.search import Enclose, Evaluate
-from skeverywhere.requirements import Bounded, Requirement
+from skeverywhere.requirements import Approximates, Bounded, Requirement
 
 __all__ = ["verify"]
 
@@ -61,7 +63,7 @@ def verify(
     ----------
     estimator : estimator
         Any fitted regressor or classifier, Pipeline or search.
-    constraint : Increasing, Decreasing, Slope, Convex, Concave or Bounded
+    constraint : Increasing, Decreasing, Slope, Convex, Concave, Bounded or Approximates
         The requirement, on the raw columns that `estimator` takes.
     domain : Box, default=None
         Where it must hold. None takes the estimator's `domain_`, which also fills the columns
@@ -97,6 +99,8 @@ def verify(
     budget = check_count("max_evaluations", budget, minimum=100)
     rng = np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
     subject = subject_of(estimator, constraint, domain)
+    if isinstance(constraint, Approximates):
+        return _against_function(constraint, subject, budget, rng)
     verdict, _ = judge(
         subject.requirement,
         subject.domain,
@@ -115,6 +119,19 @@ def verify(
     return replace(verdict, n_evaluations=verdict.n_evaluations + 1)
 
 
+def _against_function(
+    requirement: Approximates, subject: Subject, budget: int, rng: np.random.Generator
+) -> Verdict:
+    requirement._claims(subject.domain, subject.labels, subject.n_outputs)
+    if math.isnan(limit := requirement._range()[1]):
+        raise ValueError("verify needs the tolerance of Approximates as a number, not 'smallest'.")
+    evaluations = Evaluations(requirement.function, subject.domain, budget, rng)
+    errors = Errors(requirement, evaluations, lambda points: subject.evaluate(points)[:, 0])
+    evaluations.design(budget // 10)
+    errors.search(budget - len(evaluations))
+    return errors.verdict(limit)
+
+
 def _prover(estimator: Any, subject: Subject) -> Callable[[Claim], Attempt]:
     """Choose how to prove claims about the outputs of `subject.method`."""
     if is_constrained(estimator) and subject.method != "predict_proba":
@@ -131,7 +148,7 @@ def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
     if not isinstance(requirement, Requirement):
         raise TypeError(
             "constraint must be a requirement on a domain: Increasing, Decreasing, Slope, Convex, "
-            f"Concave or Bounded; got {requirement!r}."
+            f"Concave, Bounded or Approximates; got {requirement!r}."
         )
     if isinstance(estimator, BaseEstimator):
         check_is_fitted(estimator)
@@ -154,6 +171,8 @@ def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
     subject = Subject(requirement, domain, labels, first.shape[1], call, method)
     if method != "predict_proba":
         return subject
+    if isinstance(requirement, Approximates):
+        return Subject(requirement, domain, [], len(labels) - 1, lambda p: call(p)[:, 1:], method)
     if isinstance(requirement, Bounded):
         requirement._probabilities()
         every = requirement.label is None and len(labels) > 2
@@ -187,7 +206,9 @@ def _method(estimator: Any, requirement: Requirement, labels: list[Any]) -> str:
     """Name the method that gives f."""
     pairwise = getattr(innermost(estimator)[1], "decision_function_shape", None) == "ovo"
     methods = ["decision_function", "predict_proba"] if labels else ["predict"]
-    if labels and isinstance(requirement, Bounded):
+    if labels and isinstance(requirement, Approximates):
+        methods = methods[1:]
+    elif labels and isinstance(requirement, Bounded):
         # Only of our own two-class estimators is the decision known to be the probability's logit.
         methods = methods if is_constrained(estimator) and len(labels) == 2 else methods[1:]
     elif pairwise and len(labels) > 2:

@@ -161,6 +161,8 @@ COLUMNS = {
 }
 
 
+# Two values do not determine a cubic on the interval between them.
+@pytest.mark.filterwarnings("ignore:The columns are collinear")
 @pytest.mark.parametrize(
     ("kind", "column"),
     [(k, c) for k in QUICK for c in COLUMNS if c != "ordered" or k == "spline"],
@@ -249,11 +251,8 @@ def test_a_flat_effect_has_a_coefficient_of_zero(fit_intercept):
     np.testing.assert_allclose(model.predict(X + 1), (X + 1) @ model.coef_ + model.intercept_)
 
 
-def test_a_flat_effect_is_priced():
-    model = fit("linear", FLAT)
-    loose = fit("linear", {"up": Increasing(0), "down": Slope(0, upper=1e-3)})
-    saving = (model.certificate_.primal - loose.certificate_.primal) / 1e-3
-    assert model.constraints_["down"].dual_coef_.sum() == pytest.approx(saving, rel=0.01)
+def test_a_flat_effect_is_held_by_construction_and_has_no_multipliers():
+    assert fit("linear", FLAT).constraints_["down"].dual_coef_.size == 0
 
 
 def test_a_flat_effect_in_a_frame_and_for_three_classes():
@@ -265,14 +264,12 @@ def test_a_flat_effect_in_a_frame_and_for_three_classes():
     np.testing.assert_array_equal(model.predict_proba(moved), model.predict_proba(FRAME))
 
 
-def test_two_classes_may_both_increase():
+def test_two_classes_that_both_increase_are_refused():
     # Neither may gain on the other, which is an equality between their logits' slopes.
     labels = np.digitize(y + 0.5 * np.sin(np.arange(N)), [1, 2])
     both = {"one": Increasing(0, label=1), "two": Increasing(0, label=2)}
-    model = Classifier(None, constraints=both).fit(X, labels)
-    assert "refuted" not in statuses(model)
-    for requirement in both.values():
-        assert_holds(model, requirement, [0, 0], [1, 1])
+    with pytest.raises(ValueError, match="only one class can gain"):
+        Classifier(None, constraints=both).fit(X, labels)
 
 
 @pytest.mark.parametrize("kind", [*QUICK, "kernel"])

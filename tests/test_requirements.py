@@ -531,18 +531,8 @@ def test_requirements_with_next_to_no_room_are_met(kind, requirements):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.filterwarnings("ignore:The hard constraints have flattened")
-@pytest.mark.parametrize(
-    ("kind", "requirements"),
-    [
-        ("linear", [Bounded(0.25, 0.25)]),
-        ("polynomial", [Slope(0, 0.5, 0.5)]),
-        ("polynomial", [Slope(0, lower=1), Bounded(0, 1)]),
-    ],
-    ids=repr,
-)
-def test_requirements_with_no_room_are_no_conflict(kind, requirements):
-    model = regressor(kind, dict(zip("ab", requirements, strict=False))).fit(x, y)
+def test_requirements_with_no_room_are_no_conflict():
+    model = regressor("polynomial", {"a": Slope(0, lower=1), "b": Bounded(0, 1)}).fit(x, y)
     for name, verdict in model.certificate_.verdicts.items():
         if verdict.status == "refuted":
             assert model.certificate_.status == "not_converged"
@@ -551,18 +541,25 @@ def test_requirements_with_no_room_are_no_conflict(kind, requirements):
             assert_proved(model, [name])
 
 
-def test_an_exact_slope_is_fitted_without_spending_every_round():
-    model = regressor("linear", {"it": Slope(0, 0.5, 0.5)}, alpha=0).fit(X, y)
-    assert model.n_iter_ < 200
+@pytest.mark.parametrize(
+    ("kind", "requirements"),
+    [
+        ("linear", [Bounded(0.25, 0.25)]),
+        ("polynomial", [Slope(0, 0.5, 0.5)]),
+        ("spline", [Convex(0), Concave(0)]),
+    ],
+    ids=repr,
+)
+def test_an_exact_equality_is_refused_and_not_called_a_conflict(kind, requirements):
+    with pytest.raises(ValueError, match="exact equality") as caught:
+        regressor(kind, dict(zip("ab", requirements, strict=False))).fit(X, y)
+    assert not isinstance(caught.value, InfeasibleToleranceError)
+
+
+def test_a_slope_with_next_to_no_room_leaves_the_other_effects_free():
+    model = regressor("linear", {"it": Slope(0, 0.5, 0.5 + 1e-7)}, alpha=0).fit(X, y)
     rest = LinearRegression().fit(X[:, 1:], y - 0.5 * X[:, 0])
     np.testing.assert_allclose(model.coef_, [0.5, rest.coef_[0]], atol=1e-6)
-
-
-def test_convex_and_concave_make_an_effect_straight_and_leave_the_others():
-    model = regressor("spline", {"a": Convex(0), "b": Concave(0)}).fit(X, y)
-    for requirement in model.constraints.values():
-        assert_holds(model, requirement, [0, 0], [1, 1])
-    assert model.score(X, y) > LinearRegression().fit(X, y).score(X, y) - 0.01
 
 
 # Refusals, warnings and progress

@@ -21,13 +21,15 @@ class Verdict:
         found beyond what rounding can explain.
     rows : DataFrame, ndarray or None
         If refuted, one, two or three raw rows on which the model shows the failure. They differ
-        only in the requirement's column, which rises.
+        only in the requirement's column, which rises. For :class:`Approximates`, the row of the
+        worst error, whatever the status.
     worst : float
-        The least favourable value found: a prediction or a probability for :class:`Bounded`, a
-        second derivative for :class:`Convex` and :class:`Concave`, and otherwise a slope. It is
-        not a bound. NaN if there was nothing to measure.
+        The least favourable value found: a prediction or a probability for :class:`Bounded`, an
+        error for :class:`Approximates`, a second derivative for :class:`Convex` and
+        :class:`Concave`, and otherwise a slope. It is not a bound.
+        NaN if there was nothing to measure.
     n_evaluations : int
-        The number of rows on which the model was evaluated.
+        The number of rows on which the model was evaluated, or else the approximated function.
     reason : str
         If searched, what blocked a proof and what would allow one. If refuted, what `rows` show.
 

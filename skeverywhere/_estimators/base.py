@@ -26,8 +26,10 @@ from skeverywhere._fitting.fitter import Fitter
 from skeverywhere._fitting.result import Result
 from skeverywhere._fitting.spec import Targets
 from skeverywhere.box import Box
+from skeverywhere.domains.approximation_fitter import ApproximationFitter
 from skeverywhere.domains.exchange import ExchangeFitter
 from skeverywhere.models.linear import Identity, LinearFunction
+from skeverywhere.requirements import Approximates
 
 
 class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
@@ -86,6 +88,8 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         defaults = self._defaults()
         spec = make_spec({k: getattr(self, k) for k in defaults}, defaults, self._targets())
         kind = ExchangeFitter if spec.requirements else Fitter
+        if any(isinstance(each, Approximates) for each in spec.requirements.values()):
+            kind = ApproximationFitter
         return kind(spec, X, required_targets(y, self), sample_weight, group)
 
     def _publish(self, result: Result) -> Self:

@@ -52,14 +52,14 @@ def check_bound(tolerance: Any, gamma: Any) -> None:
     if isinstance(tolerance, Real):
         check_number("tolerance", tolerance, infinite=True)
     elif not (
-        (isinstance(tolerance, str) and tolerance == "auto")
+        (isinstance(tolerance, str) and tolerance in ("auto", "smallest"))
         or tolerance is None
         or is_function(tolerance)
         or isinstance(tolerance, Mapping)
     ):
         raise ValueError(
-            "tolerance must be a number, 'auto', None, Relative(...), {class: number}, or a "
-            f"function (X, y) -> one number per row; got {tolerance!r:.60}."
+            "tolerance must be a number, 'auto', 'smallest', None, Relative(...), {class: number}, "
+            f"or a function (X, y) -> one number per row; got {tolerance!r:.60}."
         )
 
 

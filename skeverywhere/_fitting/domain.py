@@ -59,8 +59,10 @@ def flat_columns(spec: Spec, domain: Domain, task: Task) -> dict[int, Any]:
                 directions[claim.axis].add(tuple(claim.weights))
             elif claim.order == 1 and claim.limit < 0:
                 conflicting.add(claim.axis)
+    # Without an intercept, a column at any value but zero would act as one.
+    at_zero = not spec.intercept and spec.preprocessor is None and not spec.model._reads_domain
     return {
-        j: axis.values(np.array([axis.low])).tolist()[0]
+        j: 0.0 if at_zero else axis.values(np.array([axis.low])).tolist()[0]
         for j, axis in enumerate(domain.axes)
         if j in directions.keys() - conflicting
         and directions[j] == {tuple(-np.array(weights)) for weights in directions[j]}

@@ -4,9 +4,9 @@ import copy
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -26,6 +26,7 @@ from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere._fitting import reporting
 from skeverywhere._fitting.monitor import Monitor, Observer
 from skeverywhere._fitting.result import Predictor, Result
+from skeverywhere._fitting.smallest import just_above, trials
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere.exceptions import InfeasibleToleranceError
@@ -33,9 +34,9 @@ from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.devices import select_device
 from skeverywhere.solvers.selection import select_solver
-from skeverywhere.tolerances import Tolerance, evaluate_tolerance
+from skeverywhere.tolerances import Tolerance, evaluate_tolerance, is_auto, is_smallest, sized
 
-Request = Tolerance | Literal["auto"] | None  # A tolerance as the estimator takes it.
+Request = Tolerance | Literal["auto", "smallest"] | None  # A tolerance as the estimator takes it.
 Point = tuple[Request, float]  # With a gamma.
 # Called after each iteration, with a way to build the present model. Returns whether to stop.
 Callback = Callable[[Callable[[], Predictor] | None], bool]
@@ -62,6 +63,8 @@ class Solved:
 class Fitter:
     """A spec, its rows, and the solver's last solution with its cache."""
 
+    _room = 1e-5  # The share by which tolerance="smallest" exceeds the least.
+
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         self.spec, self.data = spec, TrainingSet(spec, X, y, sample_weight, group)
         self._model, self._seed = spec.model, group.gather(spec.seed)[0]
@@ -69,6 +72,7 @@ class Fitter:
         self._last: Solution | None = None
         self._ordinary: tuple[Solution, dict[str, np.ndarray]] | None = None
         self._auto_tolerance, self._worst_error = math.nan, math.inf
+        self._smallest: float | None = None
 
     def start_from(self, earlier: Result) -> None:
         """Begin the next solve at another fit's model, and at its multipliers on the same rows."""
@@ -108,7 +112,7 @@ class Fitter:
         return self._result(self._optimize(tolerance, gamma, callback))
 
     def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
-        data, auto = self.data, isinstance(tolerance, str)
+        data, auto = self.data, is_auto(tolerance)
         rule = self._rule(tolerance, gamma)
         bounds = evaluate_tolerance(rule, data.full)
         problem = data.problem(bounds, float(gamma))
@@ -215,7 +219,28 @@ class Fitter:
         loose = self.data.problem(slack * tolerance, math.inf)
         return holds(replace(loose, terms={BOUND: loose.terms[BOUND]}), output_cache(nearest))
 
-    def proves_infeasibility(self) -> bool:
+    def smallest_tolerance(
+        self, tolerance: Request
+    ) -> tuple[float, InfeasibleToleranceError | None]:
+        """Return a lower bound on a number, or on a factor on per-row tolerances, and its proof."""
+        spec, task = self.spec, self.data.train.task
+        if not self._is_exact():
+            raise ValueError(reporting.NOT_EXACT)
+        rule = sized(tolerance, 1.0) if is_smallest(tolerance) else tolerance
+        per_row = callable(rule) or isinstance(rule, Mapping)
+        shape = evaluate_tolerance(cast(Tolerance, rule), self.data.full) if per_row else 1.0
+        is_free = not (spec.constraints or spec.requirements)
+        if getattr(spec.targets, "side", "both") != "both" and spec.intercept and is_free:
+            return 0.0, None  # The intercept alone can put every row on the free side.
+        separates = task.is_classification and is_free
+        for factor in trials(task, shape, separates=separates):
+            try:
+                met = self.examine(factor * shape, slack=1.3)
+            except InfeasibleToleranceError as error:
+                return error.smallest_tolerance * (factor if per_row else 1.0), error
+        return 0.0 if met else math.nan, None
+
+    def _is_exact(self) -> bool:
         return self._configure(self.data.problem(1.0, math.inf))[0]._proves_infeasibility
 
     def _configure(self, problem: Problem) -> tuple[Solver, Settings]:
@@ -241,6 +266,8 @@ class Fitter:
             return solver._solve(problem, self._model, start, settings), monitor.history()
 
     def _rule(self, tolerance: Request, gamma: float) -> Tolerance:
+        if is_smallest(tolerance):
+            return self._just_feasible(tolerance)
         if not isinstance(tolerance, str):
             # A copy, so that setting parameters later does not change a fitted model.
             return math.inf if tolerance is None else copy.copy(tolerance)
@@ -254,6 +281,18 @@ class Fitter:
             self._ordinary = replace(solution, preliminary=True), history
             self._read_errors(solution.function)
         return self._auto_tolerance
+
+    def _just_feasible(self, tolerance: Request) -> Tolerance:
+        if self._smallest is None:
+            least, conflict = self.smallest_tolerance(tolerance)
+            if conflict and math.isinf(least):
+                raise conflict
+            task = self.data.train.task
+            if math.isnan(least) or (task.is_classification and not least):
+                raise ValueError(reporting.NO_SMALLEST)
+            unit = evaluate_tolerance(sized(tolerance, 1.0), self.data.train)
+            self._smallest = just_above(least, task, unit, self._room)
+        return sized(tolerance, self._smallest)
 
     def _read_errors(self, ordinary: Function) -> None:
         term, weights, group = self.data.errors, self.data.weights, self.data.group

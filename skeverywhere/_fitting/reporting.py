@@ -36,6 +36,15 @@ FLATTENED = (
     "of what it does without them. Check their directions. If they are right, this kind of model "
     "cannot bend to them: use model='spline' with Increasing or Decreasing."
 )
+NOT_EXACT = (
+    "The smallest tolerance can be proved only for model='linear' or 'kernel', a Spline or a "
+    "Polynomial, with solver='auto' and no callable loss, objective or constraint. Otherwise, use "
+    "tolerance_path to see which tolerances training reaches."
+)
+NO_SMALLEST = (
+    "No tolerance was proved infeasible, so there is no smallest one: the model can separate the "
+    "classes, or fit every row. Give tolerance as a number."
+)
 ROUNDING = (
     "Rounding in the predictions is the limit: centre and scale the columns, or raise alpha, tol "
     "or the tolerance."
@@ -146,9 +155,10 @@ def infeasibility_error(
     named = " and ".join(f"{name!r} ({place})" for name, place in places.items())
     # In a distributed fit, all the conflicting rows may be on other ranks.
     if ERROR_BOUND not in positions and np.isinf(conflict.factor):
+        soften = "" if points and points.keys() == others.keys() else "give it a finite gamma, "
         message = (
             f"No model of this kind meets the hard constraints {named or ELSEWHERE}. Loosen one, "
-            f"give it a finite gamma, or use a more flexible model.{conflict.reason}"
+            f"{soften}or use a more flexible model.{conflict.reason}"
         )
         return InfeasibleToleranceError(message, rows, np.inf, others, points)
 

@@ -5,41 +5,48 @@ and repeat. Once a search finds none, try the proof, and add the points at which
 """
 
 import math
+import warnings
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
 
 import numpy as np
+from scipy.linalg import LinAlgWarning
 from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.claim import Claim, Readout
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
-from skeverywhere._core.problem import Infeasible, Key, output_cache
+from skeverywhere._core.problem import Infeasible, Key, Problem, Solution, output_cache
 from skeverywhere._core.rows import Table
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.fitter import Callback, Fitter, Request, Solved
 from skeverywhere._fitting.monitor import Monitor
 from skeverywhere._fitting.result import Predictor, Result
 from skeverywhere._fitting.spec import Spec
+from skeverywhere.domains.epigraph import binding_points
 from skeverywhere.domains.imposition import Imposition
 from skeverywhere.domains.proofs.monotone import by_construction
 from skeverywhere.domains.rescaling import clipped, clipping_range, shrunk
 from skeverywhere.domains.separation import Separation
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.models.linear import FixedFeatures, Linear
+from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
 from skeverywhere.models.mlp import MLP
+from skeverywhere.tolerances import is_auto
 
 MOST_SHRINKINGS = 4
+EPIGRAPH_PERIOD = 6  # Rounds.
 MOST_TOLERANCES, NEXT_TOLERANCE = 10, 1.001  # In the search for the smallest one.
 
+STOPPED = "A callback ended the rounds of search."
 OUT_OF_ROUNDS = "The rounds of search ran out, so the model was shrunk into its bounds."
 OUTSIDE_RANGE = "Those rows ask for predictions that Bounded forbids. Loosen one or the other."
 STILL_REFUTED = (
-    "The rounds of search ended before the model met it. Loosen it, narrow the domain, or use "
-    "model='spline'."
+    "The rounds of search ended before the model met it. Loosen it, or narrow the domain. An "
+    "additive Spline needs the fewest rounds."
 )
 NARROWER = (
     "Optimal refers to a narrower problem: to allow a proof, the model keeps a small margin inside "
@@ -51,6 +58,8 @@ NARROWER = (
 class ExchangeFitter(Fitter):
     """A fitter whose spec has requirements. Their inequalities carry over along a path."""
 
+    _room = NEXT_TOLERANCE - 1
+
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         super().__init__(spec, X, y, sample_weight, group)
         features = None
@@ -61,6 +70,7 @@ class ExchangeFitter(Fitter):
         self._oracle = oracle = Separation(self.data.encoder, self.data.train.task, features)
         self._keys: dict[Key, tuple[Imposition, Hashable]] = {}
         self._verdicts: dict[str, Verdict] = {}
+        self._was_stopped = False
         self._output_range: tuple[float, float] | None = None
         claims = [
             (name, claim)
@@ -85,6 +95,8 @@ class ExchangeFitter(Fitter):
         return list(compress(named, np.logical_not(met)))
 
     def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
+        if is_auto(tolerance) and math.isnan(self._auto_tolerance):
+            self._read_errors(self._optimize(None, 0.0, None).solution.function)
         oracle, n_iter, stopped = self._oracle, 0, False
 
         def watch(predictor: Callable[[], Predictor] | None) -> bool:
@@ -101,11 +113,35 @@ class ExchangeFitter(Fitter):
                 monitor({"n_points": sum(map(len, self.data.imposed.values()))}, turn / n_rounds)
                 is_last = stopped or turn == n_rounds
                 if not is_last and oracle.add_violations(solved.solution.function):
+                    if turn % EPIGRAPH_PERIOD == 2:
+                        self._add_binding_points(solved)
                     continue
                 if not self._judge(solved, monitor, tighten=not is_last):
                     break
             solved = solved.changed(n_iter=n_iter)
+            self._was_stopped = stopped
             return solved if stopped else self._shrunk(solved, monitor)
+
+    def _add_binding_points(self, solved: Solved) -> None:
+        """Go straight to the points that bounds on an additive model need."""
+        oracle, problem, function = self._oracle, solved.problem, solved.solution.function
+        bounds = [each for each in oracle.additive_bounds if each.blocks]
+        if not bounds or math.isnan(solved.solution.bound):
+            return
+        assert isinstance(function, LinearFunction)
+        replaced = {key for key, (each, _) in self._keys.items() if each in bounds}
+        others = replace(
+            problem, terms={k: t for k, t in problem.terms.items() if k not in replaced}
+        )
+        solver, settings = self._configure(problem)
+
+        def solve(lifted: Problem, start: Solution) -> Solution:
+            return solver._solve(lifted, Linear(), start, settings)
+
+        with suppress(Infeasible), warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+            found = binding_points(others, function, bounds, oracle, solve)
+            for each, points in zip(bounds, found, strict=False):
+                each.add_stencils(points[:, None], oracle.encode)
 
     def _judge(self, solved: Solved, monitor: Monitor, *, tighten: bool) -> bool:
         def progress(n_boxes: int, budget: int) -> None:
@@ -128,22 +164,19 @@ class ExchangeFitter(Fitter):
             self._solve_bare(tolerance, gamma)  # Only this can prove a conflict.
             for each in strict:
                 self._oracle.loosen(each)
-        return self._solve_under(tolerance, gamma, callback, bare=True)
+        return self._solve_bare(tolerance, gamma, callback)
 
-    def _solve_bare(self, tolerance: Request, gamma: float) -> Solved:
+    def _solve_bare(
+        self, tolerance: Request, gamma: float, callback: Callback | None = None
+    ) -> Solved:
         """Solve under what the claims imply, and nothing more."""
         self._oracle.add_witnesses()
-        return self._solve_under(tolerance, gamma, None, bare=True)
+        return self._solve_under(tolerance, gamma, callback, bare=True)
 
     def _solve_under(
         self, tolerance: Request, gamma: float, callback: Callback | None, *, bare: bool
     ) -> Solved:
-        known = {source: key for key, source in self._keys.items()}
-        self.data.imposed = {}
-        for each in self._oracle.impositions:
-            for shape, term in each.terms(bare=bare):
-                key = known.get((each, shape), (each.name, len(self._keys)))
-                self._keys[key], self.data.imposed[key] = (each, shape), term
+        self._impose(bare=bare)
         self._resize_multipliers()
         solved = super()._optimize(tolerance, gamma, callback)
         if self._output_range is None:
@@ -152,13 +185,24 @@ class ExchangeFitter(Fitter):
         is_fine = solved.solution.advice or self._meets_row_constraints(solved)
         return solved if is_fine else solved.changed(advice=OUTSIDE_RANGE)
 
+    def _impose(self, *, bare: bool, without: Imposition | None = None) -> None:
+        known = {source: key for key, source in self._keys.items()}
+        self.data.imposed = {}
+        for each in self._oracle.impositions:
+            for shape, term in each.terms(bare=bare) if each is not without else ():
+                key = known.get((each, shape), (each.name, len(self._keys)))
+                self._keys[key], self.data.imposed[key] = (each, shape), term
+
     def _meets_row_constraints(self, solved: Solved) -> bool:
         terms = {key: term for key, term in solved.problem.terms.items() if key not in self._keys}
         return holds(replace(solved.problem, terms=terms), output_cache(solved.solution.function))
 
     def _shrunk(self, solved: Solved, monitor: Monitor) -> Solved:
         """Shrink a model that the rounds have left outside bounds on its values."""
-        bounds = [each for each in self._oracle.impositions if each.claim.order == 0]
+        oracle = self._oracle
+        bounds = [
+            e for e in oracle.impositions if not (e.claim.order or e.name in oracle.approximations)
+        ]
         for _ in range(MOST_SHRINKINGS if solved.problem.task.n_outputs == 1 else 0):
             if all(self._verdicts[each.name].status != "refuted" for each in bounds):
                 break
@@ -181,12 +225,16 @@ class ExchangeFitter(Fitter):
         if refuted := {k: v for k, v in self._verdicts.items() if v.status == "refuted"}:
             certificate = replace(certificate, status="not_converged", primal=math.inf)
             failures = (f"Constraint {name!r} is {verdict}." for name, verdict in refuted.items())
-            warning = " ".join([warning or "The fit did not converge.", *failures, STILL_REFUTED])
+            warning = " ".join([warning or "The fit did not converge.", *failures, self._advice()])
         binding, cost = self._binding(solved)
         if cost and math.isfinite(certificate.dual):
             certificate = self._with_true_bound(certificate, solved, cost)
         found = {**result.by_constraint, **binding}
         return replace(result, certificate=certificate, by_constraint=found, warning=warning)
+
+    def _advice(self) -> str:
+        """Say why a requirement is still refuted."""
+        return STOPPED if self._was_stopped else STILL_REFUTED
 
     def _binding(self, solved: Solved) -> tuple[dict[str, Bunch], float]:
         """Return where each requirement binds, and what asking for more than it does has cost."""
@@ -197,7 +245,10 @@ class ExchangeFitter(Fitter):
             if key in self._keys and multipliers.any():
                 each, shape = self._keys[key]
                 prices, block = each.prices(shape, multipliers), each.blocks[shape]
-                parts[each.name].append((block.points[prices > 0], prices[prices > 0]))
+                rate = self.spec.requirements[each.name]._rate(
+                    each.claim, solved.problem.task.labels
+                )
+                parts[each.name].append((block.points[prices > 0], prices[prices > 0] / rate))
                 margin = each.claim.limit - each.aim if block.necessary else math.inf
                 cost += prices.sum() * margin
         binding = {}

@@ -19,6 +19,7 @@ from skeverywhere.domains.search import coefficients
 
 SMALLEST_MARGIN, GREATEST_MARGIN = 1e-13, 5e-2
 EPS = float(np.finfo(np.float64).eps)
+FEATURE_ROUNDING = 1e-12  # Of the targets' spread. A stencil's features are only as exact as this.
 SUFFICIENT = "sufficient"  # The shape of conditions that imply the claim, and ask for more.
 SIGN_UNIT = 2.0**-40  # A stencil's weights are multiples of this, so that they add up exactly.
 
@@ -41,6 +42,7 @@ class Imposition:
         self.blocks: dict[Hashable, Block] = {}
         self._width = 1.0 if claim.axis is None else (domain.high - domain.low)[claim.axis]
         self._size = task.spread / self._width**claim.order  # A typical value of the derivative.
+        self._slack = FEATURE_ROUNDING * task.spread
         self._loss = Shortfall(task.unit / task.spread)
 
     @property
@@ -58,7 +60,7 @@ class Imposition:
 
     def set_margin(self, margin: float) -> None:
         self._margin = margin
-        self._greatest_margin = min(max(50 * margin, 1e-5), GREATEST_MARGIN)
+        self._greatest_margin = min(max(50 * margin, 1e-3), GREATEST_MARGIN)
 
     def widen(self, factor: float) -> bool:
         """Keep further inside, which makes a proof easier. Say whether that was allowed."""
@@ -74,10 +76,10 @@ class Imposition:
 
     def terms(self, *, bare: bool) -> Iterator[tuple[Hashable, Term]]:
         """Yield the hard terms. `bare` ones are implied by the claim: they ask for nothing more."""
-        limit = self.claim.limit if bare else self.aim
+        limit, slack = (self.claim.limit, self._slack) if bare else (self.aim, 0.0)
         for shape, (term, _, necessary) in self.blocks.items():
             if necessary or not bare:
-                yield shape, replace(term, tolerance=limit * self._factors(shape))
+                yield shape, replace(term, tolerance=limit * self._factors(shape) + slack)
 
     def sufficient_points(self) -> np.ndarray:
         """Return where the inequalities bind that ask for more than the claim."""
@@ -126,6 +128,12 @@ class Imposition:
             self._add(tuple(shape), inputs, factors[alike], points, True)
         return bool(asks.any())
 
+    def term(self, inputs: Inputs, limits: np.ndarray) -> Term:
+        """Return the hard bounds on the claim's combination of the outputs on these inputs."""
+        target = -torch.tensor(self.claim.weights).expand(len(limits), -1)
+        weight = torch.full((len(limits),), 1 / len(limits), dtype=torch.float64)
+        return Term(inputs, self._loss, target, weight, 0.0, torch.tensor(limits), math.inf)
+
     def _add(
         self,
         shape: Hashable,
@@ -134,9 +142,7 @@ class Imposition:
         points: np.ndarray,
         necessary: bool,
     ) -> None:
-        target = -torch.tensor(self.claim.weights).expand(len(points), -1)
-        weight = torch.full((len(points),), 1 / len(points), dtype=torch.float64)
-        term = Term(inputs, self._loss, target, weight, 0.0, torch.tensor(factors), math.inf)
+        term = self.term(inputs, factors)
         if (old := self.blocks.get(shape)) is not None:
             term, points = old.term.extended(term), np.vstack([old.points, points])
         self.blocks[shape] = Block(term, points, necessary)

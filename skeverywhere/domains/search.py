@@ -69,16 +69,19 @@ def search(
     starts: np.ndarray | None = None,
     *,
     enclose: Enclose | None = None,
+    known: np.ndarray | None = None,
 ) -> Found:
     """Maximise the claimed derivative: explore with half of the budget, then climb from the best.
 
     `evaluate` maps points of the domain to outputs of shape (n_points, n_outputs). `starts` are
-    points to look at closely, the most suspect first. They may lie outside the domain.
+    points to look at closely, the most suspect first. They may lie outside the domain. `known` are
+    stencils that cost nothing to evaluate again.
     """
     meter = _Meter(evaluate, domain, claim, enclose)
-    budget = max_evaluations if max_evaluations <= ONE_BATCH else max_evaluations // 2
+    climbs = max_evaluations > ONE_BATCH or known is not None
+    budget = max_evaluations // 2 if climbs else max_evaluations
     n_batches = max(math.ceil(budget / LARGEST_BATCH), 1)
-    pool = meter.measure([])
+    pool, meter.n_evaluations = meter.measure([] if known is None else [_Lines.of(known)]), 0
     for batch in range(n_batches):
         share = budget // n_batches
         probes = _probes(domain, claim, rng) if not batch and share >= 200 else None
@@ -87,7 +90,7 @@ def search(
         pool = _Pool.join(meter.best(pool, 2_000), meter.measure(lines, probes))
     if len(pool.values):
         walkers = meter.distinct(pool, min(max(max_evaluations // 150, 8), 64), radius=0.1)
-        if max_evaluations > ONE_BATCH:
+        if climbs:
             climbed = _climb(meter, walkers, pool, max_evaluations - meter.n_evaluations, rng)
             # A walker may have left its own peak for a higher one, so its start competes too.
             walkers = meter.distinct(_Pool.join(climbed, walkers), len(walkers.values), radius=0.03)

@@ -14,6 +14,7 @@ from skeverywhere._core.rows import CPU, DenseRows, FeatureRows, Rows
 from skeverywhere._core.tasks import Task
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.encoder import Encoder
+from skeverywhere.domains.approximation import Approximation
 from skeverywhere.domains.imposition import Imposition
 from skeverywhere.domains.judge import judge
 from skeverywhere.domains.proofs.additive import conditions
@@ -21,7 +22,7 @@ from skeverywhere.domains.proofs.branch_and_bound import Progress
 from skeverywhere.domains.prover import ADDITIVE, Prover
 from skeverywhere.domains.search import coefficients, search, stencils_at
 from skeverywhere.models.linear import FeatureMap, LinearFunction
-from skeverywhere.requirements import Requirement
+from skeverywhere.requirements import Approximates, Requirement
 
 
 class Budget(NamedTuple):
@@ -40,6 +41,7 @@ class Budget(NamedTuple):
 
 LINEAR = Budget(60, 1e-3, (0.0, 1e-5, 1e-3))
 NETWORK = Budget(4, 2e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
+NETWORK_APPROXIMATION_ROUNDS, NETWORK_APPROXIMATION_MARGIN = 10, 0.3
 # Linear and spline models have exact proofs, which need room for rounding alone.
 EXACT_MARGINS = (1e-10, 1e-10, 1e-9)
 CURVE_MARGIN = 1e-6  # For a spline's values, whose extremes move from round to round.
@@ -55,6 +57,8 @@ class Separation:
         self.budget = NETWORK if features is None else LINEAR
         self._is_exact = isinstance(features, ADDITIVE) and isinstance(self.prover.readout, Readout)
         self.impositions: list[Imposition] = []
+        self.additive_bounds: list[Imposition] = []
+        self.approximations: dict[str, Approximation] = {}
         self._direct: set[Imposition] = set()  # Conditions on the weights stand for these.
         self._attempts: tuple[Function | None, dict[tuple[object, ...], Attempt]] = None, {}
         # Not the fit's own seed, so that a convex fit is the same every time.
@@ -74,8 +78,18 @@ class Separation:
             each.set_margin(EXACT_MARGINS[claim.order])
         elif self._is_exact and not claim.order and all(len(e.inputs) == 1 for e in effects):
             each.set_margin(CURVE_MARGIN if effects else EXACT_MARGINS[0])
+            self.additive_bounds.append(each)
         if count := self.budget.n_first_points:
-            each.add_stencils(self._random_stencils(claim, count), self._encode)
+            each.add_stencils(self._random_stencils(claim, count), self.encode)
+
+    def approximate(self, name: str, requirement: Approximates) -> None:
+        """Take on a function, with the points at which it is known."""
+        each = Approximation(name, requirement, self.domain, self._task, self.encode)
+        if self._features is None:
+            self.budget = NETWORK._replace(n_rounds=NETWORK_APPROXIMATION_ROUNDS)
+            each.set_margin(NETWORK_APPROXIMATION_MARGIN)
+        self.impositions.append(each)
+        self.approximations[name] = each
 
     def check_room(self) -> None:
         """Refuse claims that together ask for an equality, unless some also conflict."""
@@ -90,9 +104,9 @@ class Separation:
         ]
         if rooms and (tightest := min(rooms))[0] == 0:
             raise ValueError(
-                f"The constraints {tightest[1]} ask for an exact equality, which floating point "
+                f"The limits of {tightest[1]} ask for an exact equality, which floating point "
                 "cannot meet. Leave a little room between the limits. For a straight effect, use "
-                "model='linear'."
+                "model='linear'. Along one column, only one class can gain on all the others."
             )
 
     def loosen(self, each: Imposition) -> None:
@@ -107,17 +121,19 @@ class Separation:
         """Back each sufficient condition with a point of the domain, which can prove a conflict."""
         for each in self.impositions:
             if len(points := each.sufficient_points()):
-                each.add_stencils(np.unique(self._around(each.claim, points), axis=0), self._encode)
+                each.add_stencils(np.unique(self._around(each.claim, points), axis=0), self.encode)
 
     def add_violations(self, function: Function) -> bool:
         """Add the points that a light search finds too near a limit. Say whether there were any."""
         added, budget, evaluate = False, self.budget, partial(self._evaluate, function)
         for each in self.impositions:
-            if each in self._direct:
-                if not self._attempt(function, each.claim).proved:
+            if isinstance(each, Approximation):
+                added |= each.add_violations(evaluate)
+            elif each in self._direct:
+                if not self.attempt(function, each.claim).proved:
                     added |= self._add_conditions(each, function)
             elif self._is_exact:  # The proof is cheaper than a search.
-                suspects = self._attempt(function, each.claim).suspects
+                suspects = self.attempt(function, each.claim).suspects
                 added |= self._add_stencils(each, function, self._around(each.claim, suspects))
             else:
                 found = search(
@@ -139,10 +155,12 @@ class Separation:
         tighten: bool,
     ) -> tuple[dict[str, Verdict], bool]:
         """Reach the verdicts. With `tighten`, ask for more where one falls short, and say so."""
-        prove = partial(self._attempt, function, progress=progress)
+        prove = partial(self.attempt, function, progress=progress)
         verdicts, tightened, task = {}, False, self._task
         evaluate, budget = partial(self._evaluate, function), self.budget.last_evaluations
         for name, requirement in requirements.items():
+            if name in self.approximations:
+                continue
             verdicts[name], founds = judge(
                 requirement,
                 self.domain,
@@ -161,9 +179,13 @@ class Separation:
                     suspects = self._around(each.claim, attempt.suspects)
                     added = self._add_stencils(each, function, found.stencils, suspects)
                     tightened |= added or (len(suspects) > 0 and each.widen(10.0))
-        return verdicts, tightened
+        # A function's evaluations may be costly, so they wait until all else holds.
+        for name, each in ({} if tightened else self.approximations).items():
+            verdicts[name], added = each.judge(evaluate, tighten=tighten)
+            tightened |= added
+        return {name: verdicts[name] for name in requirements if name in verdicts}, tightened
 
-    def _attempt(
+    def attempt(
         self, function: Function, claim: Claim, progress: Progress | None = None
     ) -> Attempt:
         """Try a proof, once for each model."""
@@ -182,7 +204,7 @@ class Separation:
             return DenseRows(points)
         return self._encoder(self.domain.rows(points))
 
-    def _encode(self, points: np.ndarray) -> Rows:
+    def encode(self, points: np.ndarray) -> Rows:
         rows = self._inputs(points)
         if self._features is None:
             return rows
@@ -218,7 +240,7 @@ class Separation:
         # Once a round is needed, the points that have left the margin may as well take part.
         near = each.is_near_limit(values).any() & (values > each.aim)
         most = len(candidates[0]) + self.budget.most_added
-        return each.add_stencils(np.unique(stencils[near][:most], axis=0), self._encode)
+        return each.add_stencils(np.unique(stencils[near][:most], axis=0), self.encode)
 
     def _around(self, claim: Claim, points: np.ndarray) -> np.ndarray:
         return stencils_at(self.domain, claim, points, self.budget.widths[claim.order])

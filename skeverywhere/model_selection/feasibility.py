@@ -10,16 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
 from skeverywhere._estimators.validation import check_bound
-from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.model_selection._inputs import Data, check_estimator, make_fitter
-from skeverywhere.tolerances import evaluate_tolerance
-
-# Trial tolerances, relative to the spread of the targets. Any that is infeasible leads to the
-# answer, and the larger ones are easier to solve.
-TRIALS = (1e-3, 1e-6, 1e-9)
-ROUNDING_LEVEL = 1e-12  # The last trial, relative to the size of the targets.
-# A log loss below log 2 separates the classes, and larger weights then meet any tolerance.
-SEPARATING_TRIAL = 0.5
 
 
 class SmallestTolerance(float):
@@ -98,30 +89,10 @@ def smallest_tolerance(
     check_bound(inner.tolerance, inner.gamma)
     data = Data.checked(inner, X, y, sample_weight)
     fitter, _ = make_fitter(estimator, data, solver="auto", max_iter=None, verbose=0)
-    if not fitter.proves_infeasibility():
-        raise ValueError(
-            "The smallest tolerance can be proved only for model='linear' or 'kernel', with no "
-            "callable loss, objective or constraint. Otherwise, use tolerance_path to see which "
-            "tolerances training reaches."
-        )
-
-    # The answer multiplies each row's own tolerance, or 1.
-    per_row = callable(inner.tolerance) or isinstance(inner.tolerance, Mapping)
-    shape = evaluate_tolerance(inner.tolerance, fitter.data.full) if per_row else 1.0
-    largest = float(np.max(shape, where=np.isfinite(shape), initial=0.0)) or 1.0
-    if getattr(inner, "side", "both") != "both" and inner.fit_intercept and not inner.constraints:
-        return SmallestTolerance(0.0)  # The intercept alone can put every row on the free side.
-    task = fitter.data.train.task
-    floor = ROUNDING_LEVEL * (1 + np.abs(task.baseline).max() / task.spread)
-    trials = [*(trial for trial in TRIALS if trial > floor), floor]
-    for trial in [SEPARATING_TRIAL] if task.is_classification and not inner.constraints else trials:
-        factor = trial * task.spread / largest
-        try:
-            met = fitter.examine(factor * shape, slack=1.3)
-        except InfeasibleToleranceError as error:
-            value = error.smallest_tolerance * (factor if per_row else 1.0)
-            return SmallestTolerance(value, error.rows, error.constraints)
-    if met:
+    least, conflict = fitter.smallest_tolerance(inner.tolerance)
+    if conflict is not None:
+        return SmallestTolerance(least, conflict.rows, conflict.constraints)
+    if least == 0:
         return SmallestTolerance(0.0)
     warnings.warn(
         "No tolerance was proved infeasible, and the smallest ones were not met either, so the "

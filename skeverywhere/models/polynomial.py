@@ -112,9 +112,8 @@ class Polynomial(Linear):
 
     def _fit_features(self, problem: Problem, seed: int) -> ChebyshevFeatures:
         assert problem.domain is not None
-        largest = self._largest_exponents(problem.domain)
-        self._check_size(largest, sum(map(len, problem.views)))
-        exponents = list_exponents(largest, self.degree)
+        self._check_size(problem.domain, sum(map(len, problem.views)))
+        exponents = list_exponents(self._largest_exponents(problem.domain), self.degree)
         if problem.intercept and len(exponents) > 1:
             exponents = exponents[1:]
         low, high = np.array([(axis.low, axis.high) for axis in problem.domain.axes]).T / 2
@@ -141,14 +140,20 @@ class Polynomial(Linear):
             largest.append(int(degree) if axis.high > axis.low else 0)
         return largest
 
-    def _check_size(self, largest: list[int], n_rows: int) -> None:
-        allowed = min(LARGEST_N_TERMS, LARGEST_FEATURE_MATRIX // n_rows)
+    def _n_terms(self, domain: Domain) -> int:
+        """Count the terms, but stop once there are too many to fit."""
         counts = np.ones(1)  # Of the terms of each total degree, in the axes so far.
-        for exponent in largest:
-            counts = np.convolve(counts, np.ones(min(exponent, allowed) + 1))[: self.degree + 1]
-            if counts.sum() > allowed:
-                raise ValueError(
-                    f"A polynomial of degree {self.degree} in {len(largest):,} columns has more "
-                    f"than {allowed:,} terms, too many to fit to {n_rows:,} rows. Lower the "
-                    "degree, pass fewer columns, or use Spline or Kernel."
-                )
+        for exponent in self._largest_exponents(domain):
+            powers = np.ones(min(exponent, LARGEST_N_TERMS) + 1)
+            if (counts := np.convolve(counts, powers)[: self.degree + 1]).sum() > LARGEST_N_TERMS:
+                break
+        return int(counts.sum())
+
+    def _check_size(self, domain: Domain, n_rows: int) -> None:
+        allowed = min(LARGEST_N_TERMS, LARGEST_FEATURE_MATRIX // n_rows)
+        if self._n_terms(domain) > allowed:
+            raise ValueError(
+                f"A polynomial of degree {self.degree} in {len(domain.axes):,} columns has more "
+                f"than {allowed:,} terms, too many to fit to {n_rows:,} rows. Lower the degree, "
+                "pass fewer columns, or use Spline or Kernel."
+            )

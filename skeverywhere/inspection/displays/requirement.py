@@ -118,7 +118,8 @@ class RequirementDisplay(Display):
             As in :func:`verify`, or the name of one among the estimator's `constraints`. A name
             is drawn in the columns that the last step of a Pipeline receives.
         column : str or int, default=None
-            For :class:`Bounded`, the column to draw along. None takes the first that varies.
+            For :class:`Bounded` and :class:`Approximates`, the column to draw along. None takes
+            the first that varies.
         max_evaluations, random_state
             As in :func:`verify`.
         ax : matplotlib.axes.Axes, default=None
@@ -231,7 +232,7 @@ def _named(estimator: Any, name: str) -> Requirement:
 
 def _axis(subject: Subject, column: Any) -> int:
     domain, requirement = subject.domain, subject.requirement
-    if not isinstance(requirement, Bounded):
+    if requirement._order:
         if column is not None:
             raise ValueError(f"column is for Bounded. {requirement!r} is drawn along its own.")
         return requirement._axis(domain)
@@ -263,7 +264,7 @@ def _quantity(subject: Subject) -> str:
     requirement, labels = subject.requirement, subject.labels
     if subject.method == "predict":
         return "Prediction"
-    if isinstance(requirement, Bounded):
+    if not requirement._order:
         return "Probability"
     name = "Log odds" if subject.method == "predict_proba" else "Decision function"
     rivals = ", against each other class" if len(labels) > 2 else ""

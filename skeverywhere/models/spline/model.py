@@ -97,6 +97,12 @@ class Spline(Linear):
                     f"more columns, such as [('age', 'hours')]; got {self.interactions!r}."
                 )
 
+    def _n_cells(self) -> int:
+        """Return about how many coefficients the largest effect has."""
+        groups = self.interactions if isinstance(self.interactions, list | tuple) else ()
+        order = max(map(len, groups), default=2 if self.interactions else 1)
+        return int(self.n_knots + self.degree) ** order
+
     def _fit_features(self, problem: Problem, seed: int) -> SplineFeatures:
         if problem.group.size > 1:
             raise ValueError("Spline does not support distributed=True. Fit it in one process.")

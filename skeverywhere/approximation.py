@@ -1,0 +1,186 @@
+"""From a function and a tolerance to a checked approximation."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import check_random_state
+
+from skeverywhere._core.checks import check_count
+from skeverywhere._core.group import Group
+from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
+from skeverywhere._estimators.validation import resolve_model
+from skeverywhere.box import Box
+from skeverywhere.domains.approximation import DESIGN
+from skeverywhere.domains.approximation_fitter import ApproximationFitter
+from skeverywhere.domains.evaluations import Evaluations
+from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.models.kernel import Kernel
+from skeverywhere.models.polynomial import Polynomial
+from skeverywhere.models.spline import Spline
+from skeverywhere.requirements import Approximates
+from skeverywhere.tolerances import is_smallest
+
+__all__ = ["approximate"]
+
+NAME = "function"
+HIGHEST_DEGREE, MOST_TERMS = 40, 1500  # Of the polynomials that are tried in turn.
+POINTS_PER_TERM, MOST_CELLS = 4, 5000
+PATIENCE = 6  # Degrees that may gain nothing on a conflict with other requirements.
+KERNEL_ALPHA = 1e-10  # There is no noise to smooth away.
+HIGHER = "A higher one needs model=, or more evaluations. At a jump or a kink, use a Spline."
+STUCK = "The last ones gained little: check that the function itself meets the requirements."
+
+
+def approximate(
+    function: Callable[[Any], Any],
+    domain: Box,
+    tolerance: Any,
+    *,
+    model: Any = None,
+    constraints: Mapping[str, Any] | None = None,
+    max_evaluations: int | None = None,
+    random_state: Any = 0,
+) -> PointwiseConstrainedRegressor:
+    """Fit a model that stays within a tolerance of a function, on points of its own choosing.
+
+    It searches the domain for the worst error, adds those points, and fits again until a much
+    stronger search finds none. That is evidence and not a proof: the verdict is "searched".
+
+    Parameters
+    ----------
+    function : callable
+        From rows to one finite number for each. It gets a DataFrame if `domain` names its columns,
+        and otherwise an array. It is never called outside the domain, or twice on a row.
+    domain : Box
+        The values of every column.
+    tolerance : float, Relative or "smallest"
+        The largest acceptable error. With a `model`, "smallest" and ``Relative("smallest")`` come
+        within 1% of the least that it can reach.
+    model : Polynomial, Spline, Kernel, MLP or a name of one, default=None
+        None finds the lowest degree of :class:`Polynomial` that will do, up to 40 and 1,500 terms.
+    constraints : dict, default=None
+        Further requirements, such as :class:`Increasing`, by name.
+    max_evaluations : int, default=None
+        The most rows to pass to `function`, at least 16. A quarter is kept for checking the final
+        model. None allows what the searches ask for: about 10,000 for each column.
+    random_state : int, RandomState or None, default=0
+        The seed of the points, and of the model.
+
+    Returns
+    -------
+    PointwiseConstrainedRegressor
+        The fitted model. ``certificate_.verdicts["function"]`` has the worst error found, its row,
+        and the number of evaluations. `model` and `tolerance` are those that were found.
+
+    Raises
+    ------
+    InfeasibleToleranceError
+        If no such model meets the tolerance. It gives a lower bound on those that one might.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the evaluations or the rounds ran out first. It says what was reached.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skeverywhere import Box, approximate
+    >>> model = approximate(lambda X: np.exp(X[:, 0]), Box({0: (0, 1)}), tolerance=1e-6)
+    >>> model.model
+    Polynomial(degree=6)
+    >>> model.certificate_.verdicts["function"].status
+    'searched'
+    """
+    Approximates(function, tolerance)._range()
+    if not isinstance(domain, Box) or not domain._domain.axes:
+        raise TypeError(f"domain must be a Box, such as Box({{0: (0, 1)}}); got {domain!r:.60}.")
+    if not isinstance(constraints, Mapping | None) or NAME in (constraints or {}):
+        raise ValueError(f"constraints must be None, or a dict that leaves the name {NAME!r} free.")
+    if model is None and is_smallest(tolerance):
+        raise ValueError("'smallest' needs a model, such as model=Polynomial(5).")
+    budget = math.inf
+    if max_evaluations is not None:
+        budget = check_count("max_evaluations", max_evaluations, minimum=16)
+    seed = int(check_random_state(random_state).randint(2**31 - 1))
+    evaluations = Evaluations(
+        function, domain._to_domain(None), budget, np.random.default_rng(seed)
+    )
+    estimator = PointwiseConstrainedRegressor(
+        None,
+        np.inf,
+        constraints={NAME: Approximates(evaluations, tolerance), **(constraints or {})},
+        domain=domain,
+        random_state=seed,
+    )
+    if model is None:
+        _fit_lowest_degree(estimator, evaluations)
+    else:
+        _fit(estimator.set_params(model=model, **_options(model)), evaluations)
+    result = estimator._result
+    if result.warning:
+        warnings.warn(result.warning, ConvergenceWarning, stacklevel=2)
+    named = {NAME: Approximates(function, result.rule), **(constraints or {})}
+    return estimator.set_params(tolerance=result.rule, constraints=named)
+
+
+def _options(model: Any) -> dict[str, Any]:
+    if not isinstance(kind := resolve_model(model), Kernel):
+        return {}
+    scaler = StandardScaler() if kind.length_scale == "auto" else None
+    return {"alpha": KERNEL_ALPHA, "preprocessor": scaler}
+
+
+def _design_size(model: Any, evaluations: Evaluations) -> int:
+    """Return how many points to start from: several for each term, if the budget allows."""
+    domain, budget = evaluations.domain, evaluations.budget
+    n_terms = least = 0
+    if isinstance(model, Polynomial):  # With no penalty, it needs more points than terms.
+        n_terms = least = model._n_terms(domain)
+    elif isinstance(model, Spline):
+        n_terms = min(model._n_cells(), MOST_CELLS)
+    if 2 * least > budget:
+        raise ValueError(
+            f"{model!r} has {least:,} terms, so max_evaluations must be at least {2 * least:,}. "
+            "Raise it, or lower the degree."
+        )
+    size = max(DESIGN * min(len(domain.axes), 16), POINTS_PER_TERM * n_terms)
+    return int(min(size, max(budget / 4, 1.25 * least)))
+
+
+def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
+    domain, model = evaluations.domain, resolve_model(estimator.model)
+    size = _design_size(model, evaluations)
+    # A later degree takes over all that is known, but leaves the verdict its share.
+    if len(evaluations) + size <= 0.75 * evaluations.budget:
+        points = evaluations.design(size, chebyshev=isinstance(model, Polynomial))
+    else:
+        points = evaluations.points
+    fitter = estimator._fitter(domain.rows(points), evaluations(points), None, Group())
+    assert isinstance(fitter, ApproximationFitter)
+    estimator._publish(fitter.follow(NAME))
+
+
+def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
+    bounds: list[float] = []  # On the tolerance, for the degrees that other requirements held back.
+    for degree in range(1, HIGHEST_DEGREE + 1):
+        n_next = Polynomial(degree + 1)._n_terms(evaluations.domain)
+        is_last = degree == HIGHEST_DEGREE or n_next > min(MOST_TERMS, evaluations.budget / 2)
+        try:
+            _fit(estimator.set_params(model=Polynomial(degree)), evaluations)
+        except InfeasibleToleranceError as error:
+            bounds = [*bounds, error.smallest_tolerance] if len(error.constraints) > 1 else []
+            is_stuck = len(bounds) > PATIENCE and bounds[-1] > 0.9 * bounds[-1 - PATIENCE]
+            if is_last or is_stuck or math.isinf(error.smallest_tolerance):
+                advice = STUCK if is_stuck else HIGHER
+                error.add_note(f"Every degree up to {degree} was tried. {advice}")
+                raise
+            continue
+        is_refuted = estimator._result.certificate.failed
+        if not is_refuted or is_last or len(evaluations) > 0.75 * evaluations.budget:
+            return

@@ -1,0 +1,147 @@
+"""The points that stand for `Approximates` during a fit, and how evaluations are spent on them."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+
+from skeverywhere._core.domain import Domain
+from skeverywhere._core.losses.residual import AbsoluteError
+from skeverywhere._core.problem import Function, Term
+from skeverywhere._core.rows import Rows
+from skeverywhere._core.tasks import Task
+from skeverywhere._core.verdict import Verdict
+from skeverywhere.domains.evaluations import ERROR, Errors, Evaluations
+from skeverywhere.domains.imposition import Block, Imposition
+from skeverywhere.domains.search import Evaluate
+from skeverywhere.requirements import EPS, Approximates
+from skeverywhere.tolerances import Relative
+
+BAND = "band"
+MARGIN = 0.05  # Of the tolerance. Between its points the error bulges.
+# Evaluations for each column: in the first design, in a round's search, and in a verdict's.
+DESIGN, LIGHT_SEARCH, STRONG_SEARCH = 128, 400, 5000
+MOST_ADDED = 100  # In a round, of the worst points and of a random choice of the others.
+FAR_OUTPUT = 800.0  # A logit or a logarithm beyond this rounds to its limit.
+
+
+class Approximation(Imposition):
+    """A band around a function. The claim's limit is the tolerance, or its fraction."""
+
+    def __init__(
+        self,
+        name: str,
+        requirement: Approximates,
+        domain: Domain,
+        task: Task,
+        encode: Callable[[np.ndarray], Rows],
+    ) -> None:
+        super().__init__(name, ERROR, domain, task)
+        self.requirement, self._task, self._encode = requirement, task, encode
+        self.set_limit(requirement._range()[1], MARGIN)
+        self._n_axes = min(max(int((domain.high > domain.low).sum()), 1), 16)
+        if isinstance(requirement.function, Evaluations):
+            self.evaluations = requirement.function
+        else:
+            rng = np.random.default_rng(0)
+            self.evaluations = Evaluations(requirement.function, domain, math.inf, rng)
+            self.evaluations.design(DESIGN * self._n_axes)
+        self._light = int(min(LIGHT_SEARCH * self._n_axes, max(self.evaluations.budget / 16, 4)))
+        self._strong = int(min(STRONG_SEARCH * self._n_axes, self.evaluations.budget / 4))
+        self._imposed = np.empty(0, dtype=int)
+        self._add_points(np.arange(len(self.evaluations))[:: len(self.evaluations) // 5000 + 1])
+
+    def set_limit(self, limit: float, margin: float) -> None:
+        self.claim, self._size, self._margin = ERROR._replace(limit=limit), limit, margin
+
+    def narrow(self) -> None:
+        self._margin = self._margin / 4 if self._margin > 1e-6 else 0.0
+
+    @property
+    def scales(self) -> np.ndarray:
+        return self.requirement._scales(self.evaluations.values[self._imposed])
+
+    @property
+    def is_out_of_evaluations(self) -> bool:
+        """Whether just enough is left for a verdict, which is then on a model that is final."""
+        return len(self.evaluations) + self._light + self._strong > self.evaluations.budget
+
+    def band(self, limit: float) -> Term:
+        """Return the bound on the imposed points at a tolerance, in terms of the outputs."""
+        centres, radii = self.evaluations.values[self._imposed], limit * self.scales
+        if self._task.is_classification:
+            ends = np.clip([centres - radii, centres + radii], 0, 1)
+            low, high = logit(ends).clip(-FAR_OUTPUT, FAR_OUTPUT)
+            centres, radii = (high + low) / 2, (high - low) / 2 + EPS * FAR_OUTPUT
+        term = self.blocks[BAND].term
+        return replace(term, target=torch.tensor(centres[:, None]), tolerance=torch.tensor(radii))
+
+    def worst_imposed(self, function: Function) -> float:
+        outputs = function.outputs(self.blocks[BAND].term.inputs[0][1])[:, 0]
+        return float(np.max(np.abs(outputs - self.evaluations.values[self._imposed]) / self.scales))
+
+    def terms(self, *, bare: bool) -> Iterator[tuple[Hashable, Term]]:
+        yield BAND, self.band(self.claim.limit if bare else self.aim)
+
+    def prices(self, shape: Hashable, multipliers: np.ndarray) -> np.ndarray:
+        narrow, wide = self.band(self.aim), self.band(1.001 * self.aim)
+        rates = (wide.threshold - narrow.threshold) / (0.001 * self.aim)
+        return multipliers * (narrow.weight * rates).numpy()
+
+    def add_violations(self, evaluate: Evaluate) -> bool:
+        """Add points that are too near the limit: known ones, or else those of a light search."""
+        errors = self._errors(evaluate)
+        if not self.is_near_limit(errors.known).any() and not self.is_out_of_evaluations:
+            errors.search(self._light)
+        return self._add_peaks(errors)
+
+    def judge(self, evaluate: Evaluate, *, tighten: bool) -> tuple[Verdict, bool]:
+        """Search hard. With `tighten`, add what that finds, if a later verdict can be paid for."""
+        errors, left = self._errors(evaluate), self.evaluations.budget - len(self.evaluations)
+        if left >= 4:
+            errors.search(int(left if left < 2 * self._strong else self._strong))
+        can_repeat = len(self.evaluations) + self._strong <= self.evaluations.budget
+        added = tighten and can_repeat and self._add_peaks(errors)
+        if not added and math.isnan(self.requirement._range()[1]):
+            self.claim = self.claim._replace(limit=max(self.claim.limit, errors.known.max()))
+        return errors.verdict(self.claim.limit), added
+
+    def _errors(self, evaluate: Evaluate) -> Errors:
+        def predict(points: np.ndarray) -> np.ndarray:
+            outputs = evaluate(points)[:, 0]
+            return expit(outputs) if self._task.is_classification else outputs
+
+        return Errors(self.requirement, self.evaluations, predict)
+
+    def _add_peaks(self, errors: Errors) -> bool:
+        if not self.is_near_limit(errors.known).any():
+            return False
+        peaks = errors.peaks(self.aim, 8 * MOST_ADDED)
+        worst, others = np.split(peaks[~np.isin(peaks, self._imposed)], [MOST_ADDED])
+        self._add_points(np.r_[worst, self.evaluations.rng.permutation(others)[:MOST_ADDED]])
+        return True
+
+    def _add_points(self, index: np.ndarray) -> None:
+        self._check_signs()
+        if not len(index):
+            return
+        rows = self._encode(self.evaluations.points[index])
+        if BAND in self.blocks:
+            rows = self.blocks[BAND].term.inputs[0][1].extended(rows)
+        self._imposed = np.r_[self._imposed, index]
+        term = replace(self.term(((1.0, rows),), self.scales), loss=AbsoluteError())
+        self.blocks[BAND] = Block(term, self.evaluations.points[self._imposed], True)
+
+    def _check_signs(self) -> None:
+        tolerance, values = self.requirement.tolerance, self.evaluations.values
+        if not isinstance(tolerance, Relative) or tolerance.minimum:
+            return
+        is_connected = not any(len(axis.levels or ()) > 1 for axis in self.evaluations.domain.axes)
+        if not values.all() or (is_connected and values.min() < 0 < values.max()):
+            raise ValueError(
+                "The function reaches zero in the domain, where a Relative tolerance allows no "
+                "error at all. Give Relative a minimum, or narrow the domain."
+            )

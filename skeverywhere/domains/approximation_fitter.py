@@ -1,0 +1,140 @@
+"""Fits that follow a function, which may have to find out how closely they can."""
+
+import math
+from dataclasses import replace
+
+from skeverywhere._core.group import Group
+from skeverywhere._core.problem import BOUND, Conflict, Feasibility, Infeasible
+from skeverywhere._core.rows import Table
+from skeverywhere._fitting.compilation import blaming
+from skeverywhere._fitting.fitter import Callback, Request, Solved
+from skeverywhere._fitting.reporting import NOT_EXACT
+from skeverywhere._fitting.result import Result
+from skeverywhere._fitting.smallest import just_above, trials
+from skeverywhere._fitting.spec import Spec
+from skeverywhere.domains.approximation import BAND, Approximation
+from skeverywhere.domains.exchange import ExchangeFitter
+from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.requirements import Approximates
+from skeverywhere.tolerances import Relative, evaluate_tolerance, is_smallest, sized
+
+SMALLEST_ROOM, SMALLEST_MARGIN = 0.007, 0.004  # Above the least tolerance, and back from there.
+OUT_OF_EVALUATIONS = "The function's evaluations ran out: raise max_evaluations, or the tolerance."
+
+
+class ApproximationFitter(ExchangeFitter):
+    """A fitter whose requirements include `Approximates`."""
+
+    def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
+        super().__init__(spec, X, y, sample_weight, group)
+        self._least: dict[Approximation, float] = {}  # Of those that ask for the smallest.
+        for name, requirement in spec.requirements.items():
+            if isinstance(requirement, Approximates):
+                with blaming(name):
+                    self._take_on(name, requirement)
+
+    def _take_on(self, name: str, requirement: Approximates) -> None:
+        if asks_smallest := is_smallest(requirement.tolerance):
+            if not self._is_exact():
+                raise ValueError(NOT_EXACT)
+            if self.data.train.task.is_classification:
+                raise ValueError("For a classifier, Approximates needs a number, not 'smallest'.")
+        self._oracle.approximate(name, requirement)
+        if asks_smallest:
+            self._least[self._oracle.approximations[name]] = 0.0
+
+    def follow(self, name: str) -> Result:
+        """Fit rows that the function labelled, and report its tolerance as their hard bound."""
+        solved, each = self._optimize(None, math.inf, None), self._oracle.approximations[name]
+        rule = each.requirement.tolerance
+        rule = sized(rule, each.claim.limit) if is_smallest(rule) else rule
+        bounds = evaluate_tolerance(rule, self.data.full)
+        problem = self.data.problem(bounds, math.inf)
+        return self._result(replace(solved, rule=rule, tolerance=bounds, problem=problem))
+
+    def _solve_inside(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
+        for each in self._least:
+            self._aim_at_smallest(each)
+        return super()._solve_inside(tolerance, gamma, callback)
+
+    def _aim_at_smallest(self, each: Approximation) -> None:
+        """Set the limit just above the least on the points so far, whether or not it is proved."""
+        task, least = self.data.train.task, self._least[each]
+        for trial in [0.99 * least] if least else trials(task, each.scales):
+            conflict, nearest = self._examine(each, trial)
+            if conflict and math.isinf(conflict.factor):
+                raise self._worded(Infeasible(conflict), math.inf, auto=False)
+            if conflict:
+                self._least[each] = least = max(least, conflict.factor)
+                break
+        if (reached := each.worst_imposed(nearest)) > just_above(least, task, each.scales, 1e-3):
+            least = reached
+        each.set_limit(just_above(least, task, each.scales, SMALLEST_ROOM), SMALLEST_MARGIN)
+
+    def _solve_bare(
+        self, tolerance: Request, gamma: float, callback: Callback | None = None
+    ) -> Solved:
+        try:
+            return super()._solve_bare(tolerance, gamma, callback)
+        except InfeasibleToleranceError as error:
+            if self.data.train.task.is_classification or not self._is_exact():
+                raise
+            for name in error.constraints.keys() & self._oracle.approximations.keys():
+                each = self._oracle.approximations[name]
+                conflict = self._examine(each, each.claim.limit).conflict
+                if conflict and math.isfinite(conflict.factor):
+                    raise self._out_of_reach(each, conflict) from None
+            raise
+
+    def _examine(self, each: Approximation, limit: float) -> Feasibility:
+        """Try to prove that no model comes within a limit. The factor is the least one might."""
+        self._impose(bare=True, without=each)
+        problem, band = self.data.problem(math.inf, 0.0), each.band(limit)
+        solver, settings = self._configure(problem)
+        # The band takes the place of the training rows and their bound.
+        problem = replace(problem, train=band.inputs[0][1], y=band.target.numpy())
+        problem = replace(problem, terms={**problem.terms, BOUND: band}, weight=band.weight)
+        conflict, nearest = solver._examine(problem, self._model, settings)
+        return Feasibility(conflict and replace(conflict, factor=conflict.factor * limit), nearest)
+
+    def _out_of_reach(self, each: Approximation, conflict: Conflict) -> InfeasibleToleranceError:
+        tolerance, least = each.requirement.tolerance, conflict.factor
+        others = self._worded(
+            Infeasible(
+                replace(conflict, rows={k: v for k, v in conflict.rows.items() if k != BOUND})
+            ),
+            1.0,
+            auto=False,
+        )
+        points = self._oracle.domain.rows(each.blocks[BAND].points[conflict.rows[BOUND]])
+        company = f", together with {list(others.constraints)}" if others.constraints else ""
+        is_relative = isinstance(tolerance, Relative)
+        message = (
+            f"No model of this kind stays within {tolerance!r} of {each.name!r}{company}: "
+            f"{len(points)} points of the domain prove that the smallest feasible "
+            f"{'fraction' if is_relative else 'tolerance'} is at least {least:.6g}. Raise the "
+            f"tolerance, or ask for 'smallest'.{self.spec.model._when_infeasible}"
+        )
+        return InfeasibleToleranceError(
+            message,
+            (),
+            least / each.claim.limit if is_relative else least,
+            others.constraints | {each.name: range(len(points))},
+            others.points | {each.name: points},
+        )
+
+    def _advice(self) -> str:
+        approximations = self._oracle.approximations.values()
+        is_out = any(each.is_out_of_evaluations for each in approximations)
+        return OUT_OF_EVALUATIONS if is_out else super()._advice()
+
+    def _result(self, solved: Solved) -> Result:
+        result = super()._result(solved)
+        for each, least in self._least.items():
+            if each.claim.limit > just_above(least, solved.problem.task, each.scales, 0.01):
+                warning = (
+                    f"The worst error found against {each.name!r} is {each.claim.limit:.6g}, and "
+                    f"the smallest possible may be as low as {least:.6g}. {self._advice()}"
+                )
+                result = replace(result, warning=f"{result.warning} {warning}".strip())
+        return result

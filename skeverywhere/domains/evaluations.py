@@ -1,0 +1,144 @@
+"""A costly function on a domain, and the search for a model's worst error against it."""
+
+import math
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import numpy as np
+from scipy.stats import qmc
+
+from skeverywhere._core.claim import Claim
+from skeverywhere._core.domain import Domain
+from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._core.verdict import Verdict
+from skeverywhere.domains.search import Evaluate, search
+from skeverywhere.requirements import EPS, Approximates
+from skeverywhere.tolerances import Relative
+
+ERROR = Claim(np.ones(1), None, 0, math.inf)  # What the search maximises.
+N_STARTS = 1000
+BLACK_BOX = "The function is a black box, so a larger error may exist."
+
+
+class Evaluations:
+    """A function's values at points of a domain. Each is computed once, within a budget."""
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        domain: Domain,
+        budget: float,
+        rng: np.random.Generator,
+    ) -> None:
+        self._function, self.domain, self.budget, self.rng = function, domain, budget, rng
+        self.points, self.values = np.empty((0, len(domain.axes))), np.empty(0)
+        self._positions: dict[bytes, int] = {}
+        self._design_seed = rng.integers(2**31)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        keys = [point.tobytes() for point in points + 0.0]  # Adding zero turns −0 into 0.
+        if new := {key: i for i, key in enumerate(keys) if key not in self._positions}:
+            fresh = points[list(new.values())]
+            values = self._evaluate(fresh)
+            self._positions.update(zip(new, range(len(self), len(self) + len(new)), strict=True))
+            self.points, self.values = np.vstack([self.points, fresh]), np.r_[self.values, values]
+        return self.values[[self._positions[key] for key in keys]]
+
+    def design(self, size: int, *, chebyshev: bool = False) -> np.ndarray:
+        """Evaluate the corners, if few, and evenly spread points. A larger design extends these.
+
+        Polynomials stray most near the faces, so their points follow Chebyshev's density.
+        """
+        n_axes, rng = len(self.domain.axes), np.random.default_rng(self._design_seed)
+        corners = list(product([0.0, 1.0], repeat=n_axes)) if 2**n_axes <= size / 4 else []
+        even = qmc.Sobol(n_axes, seed=rng).random_base2(math.ceil(math.log2(size)))
+        spread = np.sin(np.pi / 2 * even) ** 2 if chebyshev else (1.1 * even - 0.05).clip(0, 1)
+        points = self.domain.at(np.vstack([*corners, spread])[:size])
+        points = np.unique(self.domain.with_missing(points, rng), axis=0)
+        self(points)
+        return points
+
+    def _evaluate(self, points: np.ndarray) -> np.ndarray:
+        found = unwrap_tensor(self._function(self.domain.rows(points)))
+        values = np.array(found, dtype=np.float64)
+        if values.shape not in [(len(points),), (len(points), 1)]:
+            raise ValueError(
+                f"function must return one number for each row. It got {len(points):,} rows at "
+                f"once, and returned shape {values.shape}."
+            )
+        if not (is_finite := np.isfinite(values.ravel())).all():
+            raise ValueError(
+                f"function returned {values.ravel()[~is_finite][0]} at "
+                f"{self.place(points[~is_finite][0])}. Narrow the domain to where it is finite."
+            )
+        return values.ravel()
+
+    def place(self, point: np.ndarray) -> dict[Any, Any]:
+        """Return a point's raw values, to print."""
+        values = (
+            axis.values(x).tolist()[0]
+            for axis, x in zip(self.domain.axes, point[:, None], strict=True)
+        )
+        rounded = (float(f"{v:.8g}") if isinstance(v, float) else v for v in values)
+        return dict(zip(self.domain.keys, rounded, strict=True))
+
+
+class Errors:
+    """One model's errors against a function, in the units of the tolerance."""
+
+    def __init__(
+        self, requirement: Approximates, evaluations: Evaluations, predict: Evaluate
+    ) -> None:
+        self._requirement, self._evaluations, self._predict = requirement, evaluations, predict
+        self._known = np.empty(0)
+
+    def _at(self, points: np.ndarray) -> np.ndarray:
+        return self._compare(points, self._evaluations(points))
+
+    def _compare(self, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+        errors = np.abs(self._predict(points) - values)
+        return errors / np.maximum(self._requirement._scales(values), 1e-100 * errors + 1e-300)
+
+    @property
+    def known(self) -> np.ndarray:
+        """The errors at every point evaluated so far."""
+        evaluations, new = self._evaluations, slice(len(self._known), None)
+        if len(self._known) < len(evaluations):
+            more = self._compare(evaluations.points[new], evaluations.values[new])
+            self._known = np.r_[self._known, more]
+        return self._known
+
+    def peaks(self, above: float, n_cells: int) -> np.ndarray:
+        """Return the worst known point of each cell of a grid, the worst first."""
+        domain, rng = self._evaluations.domain, self._evaluations.rng
+        index = np.flatnonzero(self.known > above)
+        index = index[np.argsort(-self.known[index], kind="stable")]
+        spans = np.maximum(domain.high - domain.low, 1e-300)
+        shares = np.nan_to_num((self._evaluations.points[index] - domain.low) / spans, nan=-1.0)
+        # A grid that stayed in place would hide the same second peaks in every round.
+        cells = np.floor(shares * max(n_cells ** (1 / len(spans)), 3) + rng.random(len(spans)))
+        return index[np.sort(np.unique(cells @ rng.random(len(spans)), return_index=True)[1])]
+
+    def search(self, budget: int) -> None:
+        """Evaluate new points: all over the domain, and then uphill from the worst."""
+        evaluations = self._evaluations
+        known = evaluations.points[self.peaks(np.median(self.known) / 2, N_STARTS)[:N_STARTS]]
+        search(self._at, evaluations.domain, ERROR, budget, evaluations.rng, known=known[:, None])
+
+    def verdict(self, limit: float) -> Verdict:
+        evaluations, i = self._evaluations, int(self.known.argmax())
+        worst, value = float(self.known[i]), evaluations.values[[i]]
+        kind = "relative error" if isinstance(self._requirement.tolerance, Relative) else "error"
+        found = f"worst {kind} found is {worst:.6g}, at {evaluations.place(evaluations.points[i])}"
+        rows = evaluations.domain.rows(evaluations.points[[i]])
+        # The last digits of a prediction depend on the batch that it is in.
+        if (worst - limit) * self._requirement._scales(value) > 16 * EPS * abs(
+            value
+        ) or worst > 2 * limit:
+            reason = f"the {found}, above {limit:.6g}, in {len(evaluations):,} evaluations"
+            return Verdict("refuted", rows, worst, len(evaluations), reason)
+        return Verdict("searched", rows, worst, len(evaluations), f"The {found}. {BLACK_BOX}")
