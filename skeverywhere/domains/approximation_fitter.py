@@ -18,7 +18,9 @@ from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.requirements import Approximates
 from skeverywhere.tolerances import Relative, evaluate_tolerance, is_smallest, sized
 
-SMALLEST_ROOM, SMALLEST_MARGIN = 0.007, 0.004  # Above the least tolerance, and back from there.
+# Above the least tolerance. In many columns so little takes very many rounds, so it then grows.
+SMALLEST_ROOM, N_CLOSE_ROUNDS, ROOM_GROWTH, GREATEST_ROOM = 0.007, 12, 1.5, 0.2
+FAR_FROM_SMALLEST = "The search had to allow that much room. A number in between may be met too."
 OUT_OF_EVALUATIONS = "The function's evaluations ran out: raise max_evaluations, or the tolerance."
 
 
@@ -28,6 +30,7 @@ class ApproximationFitter(ExchangeFitter):
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         super().__init__(spec, X, y, sample_weight, group)
         self._least: dict[Approximation, float] = {}  # Of those that ask for the smallest.
+        self._n_rounds = 0
         for name, requirement in spec.requirements.items():
             if isinstance(requirement, Approximates):
                 with blaming(name):
@@ -53,11 +56,13 @@ class ApproximationFitter(ExchangeFitter):
         return self._result(replace(solved, rule=rule, tolerance=bounds, problem=problem))
 
     def _solve_inside(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
+        self._n_rounds += 1
+        room = SMALLEST_ROOM * ROOM_GROWTH ** min(max(self._n_rounds - N_CLOSE_ROUNDS, 0), 50)
         for each in self._least:
-            self._aim_at_smallest(each)
+            self._aim_at_smallest(each, min(room, GREATEST_ROOM))
         return super()._solve_inside(tolerance, gamma, callback)
 
-    def _aim_at_smallest(self, each: Approximation) -> None:
+    def _aim_at_smallest(self, each: Approximation, room: float) -> None:
         """Set the limit just above the least on the points so far, whether or not it is proved."""
         task, least = self.data.train.task, self._least[each]
         for trial in [0.99 * least] if least else trials(task, each.scales):
@@ -69,7 +74,7 @@ class ApproximationFitter(ExchangeFitter):
                 break
         if (reached := each.worst_imposed(nearest)) > just_above(least, task, each.scales, 1e-3):
             least = reached
-        each.set_limit(just_above(least, task, each.scales, SMALLEST_ROOM), SMALLEST_MARGIN)
+        each.set_limit(just_above(least, task, each.scales, room), 0.57 * room / (1 + room))
 
     def _solve_bare(
         self, tolerance: Request, gamma: float, callback: Callback | None = None
@@ -132,9 +137,10 @@ class ApproximationFitter(ExchangeFitter):
         result = super()._result(solved)
         for each, least in self._least.items():
             if each.claim.limit > just_above(least, solved.problem.task, each.scales, 0.01):
+                advice = OUT_OF_EVALUATIONS if each.is_out_of_evaluations else FAR_FROM_SMALLEST
                 warning = (
                     f"The worst error found against {each.name!r} is {each.claim.limit:.6g}, and "
-                    f"the smallest possible may be as low as {least:.6g}. {self._advice()}"
+                    f"the smallest possible may be as low as {least:.6g}. {advice}"
                 )
                 result = replace(result, warning=f"{result.warning} {warning}".strip())
         return result

@@ -1,10 +1,13 @@
 """Mehrotra's predictor-corrector method, for a dense linear program of few variables."""
 
+import numpy as np
 import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
 from skeverywhere.solvers.newton.settings import NewtonSettings
+
+SLACK_CHARGE = 1e-4
 
 
 def least_last_variable(
@@ -36,7 +39,7 @@ def least_last_variable(
             break
         primal, dual = 0.995 * _longest(slack, d_slack), 0.995 * _longest(prices, d_prices)
         x, slack, prices = x + primal * dx, slack + primal * d_slack, prices + dual * d_prices
-    return x, _basic(A, cost, prices, slack < 1e3 * prices) / norms
+    return x, _basic(A, cost, prices, slack) / norms
 
 
 class _NewtonEquation:
@@ -74,12 +77,21 @@ def _longest(values: Tensor, step: Tensor) -> Tensor:
     return 1 / (-step / values).max().clamp(min=1)
 
 
-def _basic(A: Tensor, cost: Tensor, prices: Tensor, tight: Tensor) -> Tensor:
+def _basic(A: Tensor, cost: Tensor, prices: Tensor, slack: Tensor) -> Tensor:
     """Return exact prices on as few of the tight rows as suffice."""
+    tight, basic = (slack < 1e3 * prices).cpu().numpy(), np.zeros(len(prices))
     if not tight.any():
         return torch.zeros_like(prices)
+    columns, target = A.T.cpu().numpy(), -cost.cpu().numpy()
     try:
-        found, _ = nnls(A[tight].T.cpu().numpy(), -cost.cpu().numpy())
+        basic[tight], residual = nnls(columns[:, tight], target)
+        # Along a spline the prices decay, and a row with a tiny one does not look tight. Let
+        # every row take part, at a charge for its slack.
+        if residual > 1e-12:
+            charge = SLACK_CHARGE * slack.cpu().numpy()
+            basic, _ = nnls(
+                np.vstack([columns, charge]), np.r_[target, 0.0], maxiter=100 * len(cost)
+            )
     except RuntimeError:  # Its limit on iterations.
-        return prices * tight
-    return torch.zeros_like(prices).masked_scatter(tight, torch.from_numpy(found).to(A.device))
+        return prices * (slack < 1e3 * prices)
+    return torch.from_numpy(basic).to(A.device)
