@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import InputTags, _safe_indexing, get_tags, indexable
 
+from skeverywhere._core.probabilities import predict_proba
 from skeverywhere._core.rows import DenseRows, Index, Rows, SparseRows
 from skeverywhere._core.tasks import Task
 from skeverywhere.models.base import Model
@@ -34,8 +35,8 @@ def response(estimator: Any, rows: Rows, n_classes: int) -> np.ndarray:
     """Return what is averaged: predictions, or with `n_classes` > 0 each class's probability."""
     if n_classes:
         values = np.zeros((len(rows), n_classes))
-        values[:, np.asarray(estimator.classes_, dtype=np.intp)] = estimator.predict_proba(
-            rows.data
+        values[:, np.asarray(estimator.classes_, dtype=np.intp)] = predict_proba(
+            estimator, rows.data
         )
         return values
     return np.asarray(estimator.predict(rows.data), dtype=np.float64).reshape(len(rows), -1)
@@ -97,10 +98,8 @@ class EstimatorModel(Model):
     def _rows(self, X: Any) -> Rows:
         return RawRows(*indexable(X))
 
-    def _fit(
-        self, X: Any, y: np.ndarray, weight: np.ndarray | None, task: Task, rng: np.random.Generator
-    ) -> Any:
-        """Fit a clone. Classes are given by position, since XGBoost takes no other labels."""
+    def _clone(self, task: Task, rng: np.random.Generator) -> Any:
+        """Return a seeded clone that knows classes by position: XGBoost takes no other labels."""
         estimator = clone(self.estimator)
         positions = {label: i for i, label in enumerate(task.labels)}
         for name, value in sorted(estimator.get_params().items()):
@@ -111,5 +110,4 @@ class EstimatorModel(Model):
                 if unknown := [label for label in value if label not in positions]:
                     raise ValueError(f"model's {name} has labels that y lacks: {unknown}.")
                 estimator.set_params(**{name: {positions[k]: v for k, v in value.items()}})
-        estimator.fit(X, y, sample_weight=weight)
         return estimator

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils import _safe_indexing
-from sklearn.utils.validation import has_fit_parameter
 
 from skeverywhere._core.objective import cost_and_complementarity, holds, violations
 from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
@@ -22,6 +21,7 @@ from skeverywhere.models.estimator import AverageFunction, EstimatorModel
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.reweight.ascent import Ascent
 from skeverywhere.solvers.reweight.average import Average
+from skeverywhere.solvers.reweight.refitting import holds_out_rows, refit, takes_weights
 
 N_ROUNDS = 20
 N_ROUNDS_HARD, MOST_ROUNDS_HARD = 50, 100
@@ -84,8 +84,13 @@ class Reweight(Solver):
             if n_iter == 1 and ordinary is not None:
                 average.add(ordinary)
             else:
-                X, y, weight = _weighted_rows(problem, list(ascents.values()))
-                average.add(model._fit(X, y, weight, problem.task, rng))
+                estimator = model._clone(problem.task, rng)
+                if active := [ascent for ascent in ascents.values() if ascent.multipliers.any()]:
+                    refit(estimator, *_weighted_rows(problem, active), problem, n_iter)
+                else:
+                    weight = problem.sample_weight
+                    estimator.fit(problem.train.data, problem.y, sample_weight=weight)
+                average.add(estimator)
             # A hinge that is steeper than every multiplier acts as a hard constraint.
             steepness = 10 * max([1.0, *(a.multipliers.max().item() for a in ascents.values())])
             average.rebalance(steepness, thorough=n_iter % 10 == 0)
@@ -109,6 +114,8 @@ class Reweight(Solver):
                 f"No average of {n_iter} reweighted fits met every hard constraint. Give the model "
                 "more capacity, raise max_iter or the tolerance, or use a finite gamma."
             )
+            if holds_out_rows(model.estimator, len(problem.y)):
+                advice += " The model's early_stopping keeps rows out of each fit: turn it off."
         multipliers = {key: ascent.multipliers.numpy() for key, ascent in ascents.items()}
         return Solution(
             average.function(), multipliers, n_iter, advice=advice, preliminary=settings.preliminary
@@ -130,14 +137,9 @@ def _targets(term: Term, task: Task) -> np.ndarray:
     return target.squeeze(-1).numpy() if target.ndim > 1 else target.numpy()
 
 
-def _weighted_rows(
-    problem: Problem, ascents: list[Ascent]
-) -> tuple[Any, np.ndarray, np.ndarray | None]:
+def _weighted_rows(problem: Problem, active: list[Ascent]) -> tuple[Any, np.ndarray, np.ndarray]:
     """Return the rows, targets and weights whose weighted loss is the Lagrangian."""
     X, y, weight = problem.train.data, problem.y, problem.sample_weight
-    active = [ascent for ascent in ascents if ascent.multipliers.any()]
-    if not active:
-        return X, y, weight
     # Not normalised, so that the estimator's own penalty keeps its meaning.
     given = np.ones(len(y)) if weight is None else weight
     parts = [(X, y, given.astype(np.float64))]
@@ -182,7 +184,7 @@ def _is_on_training_rows(term: Term, problem: Problem) -> bool:
 
 
 def _term_objection(key: Key, term: Term, problem: Problem) -> str | None:
-    instead = "use model='linear', 'kernel' or 'mlp'"
+    instead = "use model='boosting' for trees, or 'linear', 'kernel' or 'mlp'"
     if term.cost and not (term.loss == problem.task.loss and _is_on_training_rows(term, problem)):
         return f"a scikit-learn model minimises only its own loss; drop objective=, or {instead}"
     if not term.constrained:
@@ -190,7 +192,7 @@ def _term_objection(key: Key, term: Term, problem: Problem) -> str | None:
     if len(term.inputs) > 1:
         return (
             f"constraint {key[0]!r} compares two predictions, which no sample weight can express; "
-            f"{instead}, or the estimator's own monotonic constraints"
+            f"{instead}"
         )
     if key[0] != ERROR_BOUND and term.loss != problem.task.loss:
         return (
@@ -205,10 +207,10 @@ def _estimator_objection(estimator: Any, task: Task) -> str | None:
     kind = "classifier" if task.is_classification else "regressor"
     if not (is_classifier if task.is_classification else is_regressor)(estimator):
         return f"{name} is not a {kind}; pass a {kind} as the model"
-    if not has_fit_parameter(estimator, "sample_weight"):
+    if not takes_weights(estimator):
         return (
-            f"{name}.fit has no sample_weight parameter; use an estimator that has one, such as "
-            f"HistGradientBoosting{kind.title()}, and give any transformers as preprocessor="
+            f"{name}.fit has no sample_weight parameter; use an estimator that has one, or "
+            "model='boosting', and give any transformers as preprocessor="
         )
     if task.is_classification and not hasattr(estimator, "predict_proba"):
         return (
