@@ -22,6 +22,7 @@ def tail_error(
     y: ArrayLike,
     *,
     fraction: float = 0.05,
+    side: str = "both",
     sample_weight: ArrayLike | None = None,
 ) -> float:
     """Return the mean error of the worst `fraction` of the rows.
@@ -37,6 +38,9 @@ def tail_error(
     fraction : float, default=0.05
         The share of the total weight to average over, in (0, 1]. The row on the boundary counts
         in part, so that 1 gives the mean error and a tiny fraction the largest.
+    side : {"both", "over", "under"}, default="both"
+        For regression with one target, "over" counts only `prediction − y`, and "under" only
+        `y − prediction`. A row on the other side has no error. The estimator's `side` is not read.
     sample_weight : array-like of shape (n_samples,), default=None
         A row of weight k counts as k copies.
 
@@ -52,8 +56,10 @@ def tail_error(
     >>> X, y = [[0]] * 4, [1, 2, 3, 10]
     >>> tail_error(DummyRegressor().fit(X, y), X, y, fraction=0.5)
     4.5
+    >>> tail_error(DummyRegressor().fit(X, y), X, y, fraction=0.5, side="over")
+    2.5
     """
-    return tail_mean(row_errors(estimator, X, y), fraction, sample_weight)
+    return tail_mean(row_errors(estimator, X, y, side), fraction, sample_weight)
 
 
 def violation_rate(
@@ -71,7 +77,9 @@ def violation_rate(
     ----------
     estimator : estimator
         A fitted constrained estimator, alone or in a pipeline or a search. Its own `side` and
-        `loss` define the error. Given a `tolerance`, any other estimator works too.
+        `loss` define the error. Given a `tolerance`, other estimators work too, with the errors of
+        :func:`tail_error`. A wrapper that would misstate the bound of a constrained estimator
+        inside it, such as `MultiOutputRegressor`, is refused.
     X : array-like of shape (n_samples, n_features)
         The rows, as `estimator` takes them.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None

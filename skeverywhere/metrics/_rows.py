@@ -9,34 +9,40 @@ from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, column_or_1d, indexable
 
-from skeverywhere._core.checks import check_number, is_missing
-from skeverywhere._core.losses.residual import SquaredError
+from skeverywhere._core.checks import check_choice, check_number, is_missing
+from skeverywhere._core.losses.residual import SIGNS, SquaredError
 from skeverywhere._core.objective import violation
+from skeverywhere._core.probabilities import predict_proba
 from skeverywhere._core.rows import as_tensor, numeric_targets
 from skeverywhere._core.sklearn_private import check_sample_weight
-from skeverywhere._estimators.unwrap import is_constrained, unwrap
+from skeverywhere._estimators.unwrap import check_measurable, is_constrained, unwrap
 from skeverywhere._fitting.result import Measures
 from skeverywhere.tolerances import Tolerance, row_tolerances
 
 Grouping = str | int | Callable[[Any], ArrayLike]
 
 
-def row_errors(estimator: Any, X: Any, y: Any) -> np.ndarray:
+def row_errors(estimator: Any, X: Any, y: Any, side: str = "both") -> np.ndarray:
     """Return each row's absolute error or log loss, from any estimator's predictions."""
+    check_choice("side", side, SIGNS)
     if y is None:
         raise ValueError("Errors compare predictions with targets: pass y.")
+    if side != "both" and (is_classifier(estimator) or np.size(y) != len(y)):
+        raise ValueError(f"side={side!r} is for regression with one target.")
     if is_classifier(estimator):
         return _log_losses(estimator, X, y)
     y, z = numeric_targets(y), np.asarray(estimator.predict(X), dtype=np.float64)
     if len(y) != len(z) or y.size != z.size:
         raise ValueError(f"y has shape {y.shape}, but the predictions {z.shape}.")
-    errors = SquaredError().error(*(as_tensor(values.reshape(len(y), -1)) for values in (z, y)))
-    return errors.nan_to_num_(np.inf, np.inf).numpy()
+    loss = SquaredError() if side == "both" else SquaredError().on_side(side)
+    errors = loss.error(*(as_tensor(values.reshape(len(y), -1)) for values in (z, y)))
+    return errors.nan_to_num_(np.inf, np.inf).clamp_(min=0).numpy()
 
 
 def measure(estimator: Any, X: Any, y: Any, constraint: str | None) -> Measures:
     """Measure rows by an estimator's own requirement. Other estimators have no tolerance."""
     if not is_constrained(estimator):
+        check_measurable(estimator)
         errors = row_errors(estimator, X, y)
         return Measures(errors, np.full(len(errors), np.inf))
     _, result, X = unwrap(estimator, X)
@@ -49,6 +55,7 @@ def row_violations(
     """Return max(0, error − tolerance) for each row. None stands for the estimator's tolerance."""
     check_tolerance(tolerance)
     if not is_constrained(estimator) and (tolerance is None or constraint is not None):
+        check_measurable(estimator)
         raise TypeError(
             f"{type(estimator).__name__} has no tolerance or constraints of its own: it is not a "
             "constrained estimator, nor a Pipeline or fitted search that ends in one. Pass "
@@ -88,7 +95,7 @@ def _log_losses(estimator: Any, X: Any, y: Any) -> np.ndarray:
             f"A classifier's error is its log loss, but this {type(estimator).__name__} has no "
             "predict_proba. Wrap it in CalibratedClassifierCV."
         )
-    y, p, classes = np.asarray(y), estimator.predict_proba(X), estimator.classes_
+    y, p, classes = np.asarray(y), predict_proba(estimator, X), estimator.classes_
     if isinstance(p, list):  # Several targets, whose losses add.
         parts = zip(p, y.reshape(len(y), -1).T, classes, strict=True)
     elif y.ndim == 2 and y.shape[1] > 1:  # Several yes-or-no labels.

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from skeverywhere._core.checks import check_choice
+from skeverywhere._core.losses.residual import SIGNS
 from skeverywhere.metrics._measures import (
     mean_violation,
     tail_error,
@@ -18,7 +19,7 @@ from skeverywhere.metrics._measures import (
 from skeverywhere.metrics._rows import Grouping, Tolerance, check_fraction, check_tolerance
 
 
-def tail_scorer(fraction: float = 0.05) -> "Scorer":
+def tail_scorer(fraction: float = 0.05, *, side: str = "both") -> "Scorer":
     """Return a scorer of minus :func:`tail_error`, for any estimator.
 
     Accuracy and R² favour `gamma=0`, so a search over `gamma` needs a scorer like this one.
@@ -27,6 +28,8 @@ def tail_scorer(fraction: float = 0.05) -> "Scorer":
     ----------
     fraction : float, default=0.05
         The share of the rows to average over, in (0, 1].
+    side : {"both", "over", "under"}, default="both"
+        The errors that count, as in :func:`tail_error`.
 
     Returns
     -------
@@ -43,7 +46,8 @@ def tail_scorer(fraction: float = 0.05) -> "Scorer":
     >>> search.fit(*load_diabetes(return_X_y=True)).best_params_
     {'alpha': 0.1}
     """
-    return Scorer(tail_error, fraction=check_fraction(fraction))
+    check_choice("side", side, SIGNS)
+    return Scorer(tail_error, fraction=check_fraction(fraction), side=side)
 
 
 def violation_scorer(
@@ -137,7 +141,8 @@ class Scorer:
         return made, (), {"_weight_request": self._weight_request}
 
     def __repr__(self) -> str:
-        options = "".join(f", {k}={v!r}" for k, v in self._options.items() if v is not None)
+        shown = {k: v for k, v in self._options.items() if v not in (None, "both")}
+        options = "".join(f", {k}={v!r}" for k, v in shown.items())
         return f"Scorer({self._function.__name__}{options})"
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:

@@ -1,6 +1,8 @@
 """What the paths, the searches and `smallest_tolerance` ask of their arguments."""
 
+import warnings
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +82,16 @@ def check_grid(name: str, values: Any) -> list[Any]:
     return grid
 
 
-def check_gammas(gammas: Any) -> np.ndarray:
+def check_gammas(gammas: Any, tolerance: Any) -> np.ndarray:
     grid = check_grid("gammas", gammas)
-    return np.array([check_number("Each of gammas", gamma, infinite=True) for gamma in grid])
+    values = np.array([check_number("Each of gammas", gamma, infinite=True) for gamma in grid])
+    if len(grid) > 1 and (
+        tolerance is None or (isinstance(tolerance, Real) and tolerance == np.inf)
+    ):
+        warnings.warn(
+            f"With tolerance={tolerance} there is no error bound, so gamma changes nothing. Give a "
+            "tolerance, or tune a constraint's own gamma in GridSearchCV, as "
+            "constraints__name__gamma.",
+            stacklevel=3,
+        )
+    return values

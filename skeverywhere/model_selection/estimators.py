@@ -30,7 +30,8 @@ class PointwiseConstrainedRegressorCV(GammaSearch, PointwiseConstrainedRegressor
     cv : int, splitter or iterable, default=None
         As in `GridSearchCV`. None means five folds.
     scoring : str or callable, default=None
-        None means :func:`~skeverywhere.metrics.tail_scorer`, since `score` favours `gamma=0`.
+        None means :func:`~skeverywhere.metrics.tail_scorer` on the estimator's `side`, since
+        `score` favours `gamma=0`.
     n_jobs : int, default=None
         The number of splits to fit in parallel.
     tolerance_quantile, side, model, loss, alpha, fit_intercept, preprocessor

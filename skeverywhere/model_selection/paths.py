@@ -104,7 +104,8 @@ def gamma_path(
     >>> path.worst_error.round(3), path.feasible
     (array([0.165, 0.13 ]), array([False,  True]))
     """
-    tolerance, gammas = check_estimator(estimator).tolerance, check_gammas(gammas)
+    tolerance = check_estimator(estimator).tolerance
+    gammas = check_gammas(gammas, tolerance)
     data = Data.checked(estimator, X, y, sample_weight)
     points = [(tolerance, gamma) for gamma in gammas.tolist()]
     table = _tabulate(estimator, data, points, np.argsort(gammas), fraction, cv, groups, n_jobs)

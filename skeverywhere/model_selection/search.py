@@ -54,7 +54,7 @@ class GammaSearch(BasePointwiseConstrained):
         InfeasibleToleranceError
             If the hard constraints are proved to conflict on all rows at the chosen gamma.
         """
-        gammas = check_gammas(self.gammas)
+        gammas = check_gammas(self.gammas, self.tolerance)
         check_bound(self.tolerance, 0.0)
         own = {
             name: getattr(self, name) for name in self._defaults() if name not in SEARCH_PARAMETERS
@@ -85,7 +85,7 @@ class GammaSearch(BasePointwiseConstrained):
 
     def _scorer(self, estimator: Any) -> Callable[..., float]:
         if self.scoring is None:
-            return tail_scorer()
+            return tail_scorer(side=getattr(estimator, "side", "both"))
         if not (isinstance(self.scoring, str) or callable(self.scoring)):
             raise ValueError(
                 f"scoring must be one scorer's name, a callable or None; got {self.scoring!r}. For "
