@@ -2,11 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from torch import Tensor
 
 from skeverywhere._core.checks import check_number
@@ -15,7 +16,7 @@ from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.problem import Term
 from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.sample import Sample
-from skeverywhere.tolerances import Tolerance, evaluate_tolerance
+from skeverywhere.tolerances import Relative, Tolerance, evaluate_tolerance
 
 __all__ = ["CustomConstraint", "Invariance", "LinearConstraint", "Monotonic", "RequiredCases"]
 
@@ -26,7 +27,15 @@ class Constraint(Configurable, ABC):
     """A requirement on each row, which compiles to terms."""
 
     gamma: float
-    _has_own_rows = False
+
+    def __sklearn_clone__(self) -> Self:
+        """Share any rows with the clone, in place of copying them for every candidate."""
+        given = self.get_params(deep=False).items()
+        return type(self)(**{k: v if k in ("X", "y") else clone(v, safe=False) for k, v in given})
+
+    @property
+    def _has_own_rows(self) -> bool:
+        return False
 
     @property
     def _bounds_a_distance(self) -> bool:
@@ -34,10 +43,10 @@ class Constraint(Configurable, ABC):
         return False
 
     @property
-    def _n_transforms(self) -> int:
-        """The number of changed copies of the training rows that it holds."""
+    def _transforms(self) -> list[Any]:
+        """Its maps from raw rows to raw rows, each of which makes a changed copy of them."""
         transform = getattr(self, "transform", ())
-        return len(transform) if isinstance(transform, Sequence) else 1
+        return list(transform) if isinstance(transform, Sequence) else [transform]
 
     def _own_sample(self, train: Sample) -> Sample:
         """Return the rows on which a fit imposes the requirement."""
@@ -63,34 +72,42 @@ def _transformed(sample: Sample, function: Callable[[Any], Any]) -> Rows:
     return moved
 
 
-def _difference_terms(
-    sample: Sample,
-    transform: Transform,
-    loss: RowLoss,
-    target: Tensor,
-    tolerance: float | np.ndarray,
-    gamma: float,
-) -> list[Term]:
-    """Bound a loss of f(transform(X)) − f(X), with one term for each transform."""
-    functions = list(transform) if isinstance(transform, Sequence) else [transform]
-    if not functions or not all(map(callable, functions)):
-        raise ValueError(
-            "transform must be a function from rows to rows, such as Shift or Swap, or a list of "
-            f"them; got {transform!r}."
-        )
-    terms = []
-    for function in functions:
-        moved = _transformed(sample, function)
-        # A row that does not move complies exactly, and has no room for a safety margin.
-        bounds = np.where(moved.same_as(sample.rows), np.inf, tolerance)
-        inputs = ((1.0, moved), (-1.0, sample.rows))
-        targets, weight = target.expand(len(sample), -1), sample.weight / len(functions)
-        terms.append(Term(inputs, loss, targets, weight, 0.0, as_tensor(bounds), gamma))
-    return terms
+class _Difference(Constraint):
+    """A bound on a loss of f(transform(x)) − f(x), which needs no targets."""
+
+    transform: Transform
+    X: Any = None
+
+    @property
+    def _has_own_rows(self) -> bool:
+        return self.X is not None
+
+    def _own_sample(self, train: Sample) -> Sample:
+        return train.other(self.X) if self._has_own_rows else train
+
+    def _difference_terms(
+        self, sample: Sample, loss: RowLoss, target: Tensor, tolerance: float | np.ndarray
+    ) -> list[Term]:
+        """Return one term for each transform."""
+        functions, gamma = self._transforms, self._checked_gamma()
+        if not functions or not all(map(callable, functions)):
+            raise ValueError(
+                "transform must be a function from rows to rows, such as Shift or Swap, or a list "
+                f"of them; got {self.transform!r}."
+            )
+        terms = []
+        for function in functions:
+            moved = _transformed(sample, function)
+            # A row that does not move complies exactly, and has no room for a safety margin.
+            bounds = np.where(moved.same_as(sample.rows), np.inf, tolerance)
+            inputs = ((1.0, moved), (-1.0, sample.rows))
+            targets, weight = target.expand(len(sample), -1), sample.weight / len(functions)
+            terms.append(Term(inputs, loss, targets, weight, 0.0, as_tensor(bounds), gamma))
+        return terms
 
 
-class Invariance(Constraint):
-    """Require ‖f(transform(x)) − f(x)‖₂ ≤ tolerance on every training row.
+class Invariance(_Difference):
+    """Require ‖f(transform(x)) − f(x)‖₂ ≤ tolerance on every training row, or on rows of its own.
 
     f is the prediction, the logit for two classes, or the centred logits for more. The loss that
     `gamma` multiplies is the square of this distance.
@@ -105,6 +122,9 @@ class Invariance(Constraint):
         except "auto".
     gamma : float, default=np.inf
         The cap on each row's multiplier. The default makes the constraint hard.
+    X : array-like or DataFrame, default=None
+        Unlabelled raw rows on which to impose it, in place of the training rows. They weigh
+        equally, and the `preprocessor` is not fitted on them. A `tolerance` function gets `y=None`.
 
     Examples
     --------
@@ -115,28 +135,35 @@ class Invariance(Constraint):
     array([0.1, 1. ])
     """
 
-    def __init__(self, transform: Transform, tolerance: Tolerance, gamma: float = np.inf) -> None:
+    def __init__(
+        self, transform: Transform, tolerance: Tolerance, gamma: float = np.inf, *, X: Any = None
+    ) -> None:
         self.transform = transform
         self.tolerance = tolerance
         self.gamma = gamma
+        self.X = X
 
     @property
     def _bounds_a_distance(self) -> bool:
         return True
 
     def _terms(self, sample: Sample) -> list[Term]:
-        gamma, task = self._checked_gamma(), sample.task
+        if self._has_own_rows and isinstance(self.tolerance, Mapping | Relative):
+            raise ValueError(
+                f"tolerance={self.tolerance!r} reads targets, and the rows of X= have none. Give a "
+                "number, or a function of the rows."
+            )
         tolerance = evaluate_tolerance(self.tolerance, sample)
-        zero = torch.zeros(1, task.n_outputs, dtype=torch.float64)
-        return _difference_terms(sample, self.transform, task.distance(), zero, tolerance, gamma)
+        zero = torch.zeros(1, sample.task.n_outputs, dtype=torch.float64)
+        return self._difference_terms(sample, sample.task.distance(), zero, tolerance)
 
 
-class Monotonic(Constraint):
-    """Require f(transform(x)) ≥ f(x) on every training row.
+class Monotonic(_Difference):
+    """Require f(transform(x)) ≥ f(x) on every training row, or on rows of its own.
 
     f is the prediction, or the probability of a class. The requirement covers the given steps
-    from the training rows, and says nothing of other steps. :class:`Increasing` holds at every
-    point of a domain.
+    from those rows, and says nothing of other steps. :class:`Increasing` holds at every point of
+    a domain.
 
     Parameters
     ----------
@@ -149,6 +176,8 @@ class Monotonic(Constraint):
         The class whose probability must not fall; with two classes, the second by default. With
         more, its logit must rise at least as much as every other, which keeps the problem convex.
         Violations are in logits.
+    X : array-like or DataFrame, default=None
+        Unlabelled raw rows on which to impose it, as in :class:`Invariance`.
 
     Examples
     --------
@@ -158,18 +187,25 @@ class Monotonic(Constraint):
     array([2., 2.])
     """
 
-    def __init__(self, transform: Transform, gamma: float = np.inf, *, label: Any = None) -> None:
+    def __init__(
+        self, transform: Transform, gamma: float = np.inf, *, label: Any = None, X: Any = None
+    ) -> None:
         self.transform = transform
         self.gamma = gamma
         self.label = label
+        self.X = X
 
     def _terms(self, sample: Sample) -> list[Term]:
         loss, target = sample.task.decrease(self.label)
-        return _difference_terms(sample, self.transform, loss, target, 0.0, self._checked_gamma())
+        return self._difference_terms(sample, loss, target, 0.0)
 
 
 class RequiredCases(Constraint):
     """Require a small error on rows of its own, which stay out of the objective.
+
+    Every fit gets all the cases, whatever its training rows. Cases that are cut from those rows
+    therefore leak into the test folds of a cross-validation, and flatter its scores. To bound some
+    of the training rows, give the estimator a `tolerance` function, which follows the folds.
 
     Parameters
     ----------
@@ -196,8 +232,6 @@ class RequiredCases(Constraint):
     ['yes']
     """
 
-    _has_own_rows = True
-
     def __init__(
         self,
         X: Any,
@@ -213,11 +247,9 @@ class RequiredCases(Constraint):
         self.gamma = gamma
         self.margin = margin
 
-    def __sklearn_clone__(self) -> Self:
-        """Share the cases with the clone, in place of copying them for every candidate."""
-        clone = copy.copy(self)
-        clone.tolerance = copy.deepcopy(self.tolerance)
-        return clone
+    @property
+    def _has_own_rows(self) -> bool:
+        return True
 
     @property
     def _bounds_a_distance(self) -> bool:

@@ -91,14 +91,16 @@ class Swap(Configurable):
         return X
 
 
+def _as_stored(pairs: Mapping[Any, Any], dtype: np.dtype) -> Mapping[Any, Any]:
+    """Return pairs whose old values are as a column holds them: 0.1 must find a float32's 0.1."""
+    if dtype.kind != "f":
+        return pairs
+    return {dtype.type(k).item(): v for k, v in pairs.items() if isinstance(k, Real)}
+
+
 def _replacing(pairs: Mapping[Any, Any]) -> Change:
     def replace(values: np.ndarray) -> np.ndarray:
-        if values.dtype.kind != "f":
-            known = pairs
-        else:  # 0.1 must find a float32 column's 0.1.
-            known = {
-                values.dtype.type(k).item(): v for k, v in pairs.items() if isinstance(k, Real)
-            }
+        known = _as_stored(pairs, values.dtype)
         replaced = [known.get(value, value) for value in values.tolist()]
         return np.array(replaced, dtype=object) if values.dtype == object else _array(replaced)
 
@@ -133,18 +135,31 @@ def _change_column(X: Any, column: str | int, change: Change) -> Any:
     return result
 
 
-def _change_frame(X: Any, column: str | int, change: Change) -> Any:
-    names = column_names(X)
+def _read_column(X: Any, column: str | int) -> np.ndarray:
+    """Return the values that `_change_column` would change."""
+    if hasattr(X, "columns"):
+        return X[_name(X, column)].to_numpy()
+    if sparse.issparse(X):
+        return X.tocsc()[:, [column]].toarray()[:, 0]
+    return (X if isinstance(X, np.ndarray) else _array(X))[:, int(column)]
+
+
+def _name(frame: Any, column: str | int) -> Any:
+    names = column_names(frame)
     if column not in names and not isinstance(column, Integral):
         raise ValueError(f"There is no column {column!r}. The columns are {names}.")
-    name = column if column in names else names[_position(int(column), len(names))]
+    return column if column in names else names[_position(int(column), len(names))]
+
+
+def _change_frame(X: Any, column: str | int, change: Change) -> Any:
+    name = _name(X, column)
     old = X[name]
     values = change(old.to_numpy())
     if hasattr(type(X), "with_columns"):  # polars
         values = values.tolist() if values.dtype == object else values
         return X.with_columns(type(old)(name, values, nan_to_null=old.has_nulls()))
     if hasattr(type(X), "set_column"):  # Arrow
-        return X.set_column(names.index(name), name, [values])
+        return X.set_column(column_names(X).index(name), name, [values])
     result = X.copy()
     result[name] = _like_pandas_column(old, values)
     return result

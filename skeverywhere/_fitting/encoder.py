@@ -1,17 +1,14 @@
 """The one way from raw rows to a model's inputs."""
 
 import copy
-import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn import config_context
-from sklearn.base import BaseEstimator, clone
-from sklearn.exceptions import UnsetMetadataPassedError
-from sklearn.utils.metadata_routing import get_routing_for_object
-from sklearn.utils.validation import has_fit_parameter, validate_data
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import validate_data
 
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
@@ -23,7 +20,7 @@ from skeverywhere._core.rows import (
     concatenate,
     is_numeric_array,
 )
-from skeverywhere._core.sklearn_private import own_requests
+from skeverywhere._core.sklearn_private import num_samples
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.domain import (
     collapsed,
@@ -35,6 +32,7 @@ from skeverywhere._fitting.domain import (
     with_every_label,
 )
 from skeverywhere._fitting.inputs import raw_rows
+from skeverywhere._fitting.preprocessing import differs, expendable, fit_clone, seeded
 from skeverywhere._fitting.spec import Spec, Transformer
 from skeverywhere.box import Box
 from skeverywhere.models.base import Model
@@ -63,8 +61,13 @@ class Encoder:
         sample_weight: np.ndarray | None,
         task: Task,
         group: Group,
-    ) -> Self:
-        model, preprocessor = copy.copy(spec.model), spec.preprocessor
+    ) -> tuple[Self, Rows, Rows]:
+        """Return the encoder, its rows for `X`, and the rows to learn from.
+
+        Those are the same object, unless the preprocessor's `fit_transform` differs from its
+        `transform`, as that of a target encoder does to hide each row's own target.
+        """
+        model = copy.copy(spec.model)
         encoder = cls(model, None, _layout(X, model), _columns(X, model))
         domain, seen = fit_domain(spec, X, sample_weight, group)
         if domain is not None and (spec.requirements or model._reads_domain):
@@ -73,29 +76,49 @@ class Encoder:
                 spec.box if model._warns_outside_domain else None,
             )
             encoder = replace(encoder, domain=domain, held=held, limits=limits)
-        if preprocessor is not None:
+        output = None
+        if spec.preprocessor is not None:
+            fitted = None
             if group.rank == 0:
-                rows, targets, weights = _with_reference_rows(
-                    spec.objective, model, X, y, sample_weight
-                )
-                preprocessor = _fit_clone(preprocessor, _expendable(rows), targets, weights)
+                data = _with_reference_rows(spec.objective, model, X, y, sample_weight)
+                with seeded(spec.seed) if spec.is_seeded else nullcontext():
+                    fitted, output = fit_clone(spec.preprocessor, *data)
             # Every rank must use the same features.
-            encoder = replace(
-                encoder, preprocessor=group.gather(preprocessor if group.rank == 0 else None)[0]
+            encoder = replace(encoder, preprocessor=group.gather(fitted)[0])
+        table = encoder._preprocessed(X)
+        if (n_rows := num_samples(table)) != len(y):
+            raise ValueError(
+                f"The preprocessor must keep every row: it made {n_rows:,} rows of {len(y):,}."
             )
+        is_cross_fitted = group.gather(encoder._is_cross_fitted(X, table, output))[0]
         if model._reads_domain:
-            encoder = replace(
-                encoder, inputs=encoder._input_domain(X, sample_weight, spec.box, seen, group)
-            )
+            inputs = encoder._input_domain(table, sample_weight, spec.box, seen, group)
+            encoder = replace(encoder, inputs=inputs)
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
-        return encoder
+        rows = encoder._rows(table)
+        if not is_cross_fitted:
+            return encoder, rows, rows
+        learned = output if group.rank == 0 else table  # It has not seen the other ranks' targets.
+        return encoder, rows, encoder._rows(learned).subset(slice(n_rows))  # Without a reference's.
+
+    def _is_cross_fitted(self, X: Table, table: Table, output: Table) -> bool:
+        if not self.held or self.preprocessor is None:
+            return differs(output, table)
+        if differs(output, self.preprocessor.transform(expendable(X))):
+            raise ValueError(
+                "The requirements leave a column no effect, which needs a preprocessor whose "
+                "fit_transform equals its transform. Drop that column in the preprocessor instead."
+            )
+        return False
 
     def raw(self, X: Table) -> Table:
         return raw_rows(X, self.model, self.preprocessor is not None)
 
     def __call__(self, X: Table) -> Rows:
-        X = self._preprocessed(X)
+        return self._rows(self._preprocessed(X))
+
+    def _rows(self, X: Table) -> Rows:
         return self.model._rows(X) if self.inputs is None else DenseRows(self.inputs.points(X))
 
     def reads_points_of(self, domain: Domain) -> bool:
@@ -106,11 +129,11 @@ class Encoder:
 
     def _preprocessed(self, X: Table) -> Table:
         X = X if self.domain is None else holding(X, self.held, self.domain)
-        return X if self.preprocessor is None else self.preprocessor.transform(_expendable(X))
+        return X if self.preprocessor is None else self.preprocessor.transform(expendable(X))
 
     def _input_domain(
         self,
-        X: Table,
+        table: Table,
         sample_weight: np.ndarray | None,
         box: Box | None,
         seen: Domain | None,
@@ -119,7 +142,7 @@ class Encoder:
         if self.preprocessor is None:
             assert self.domain is not None and seen is not None
             return collapsed(with_every_label(self.domain, seen), self.held)
-        inputs = spanned(self._preprocessed(X), sample_weight, group)
+        inputs = spanned(table, sample_weight, group)
         if box is None or self.domain is None:
             return inputs
         return Domain.merge([inputs, image(self.domain, self._preprocessed)])
@@ -171,42 +194,3 @@ def _layout(X: Any, model: Model) -> str:
         return f"a DataFrame with the columns {column_names(X)}"
     shape = X.shape if hasattr(X, "shape") else (len(X), *np.shape(X[0] if len(X) else 0))
     return f"an array with rows of shape {shape[1:]}"
-
-
-def _expendable(X: Any) -> Any:
-    """Copy raw rows for a preprocessor, which may work in place: constraints read them later."""
-    return X.copy() if hasattr(X, "copy") else X
-
-
-def _fit_clone(transformer: Any, X: Any, y: np.ndarray, sample_weight: np.ndarray | None) -> Any:
-    """Fit a clone, with the weights going to every step inside it that takes them."""
-    fresh = clone(transformer)
-    if sample_weight is None:
-        return fresh.fit(X, y)
-    if has_fit_parameter(fresh, "sample_weight"):
-        return fresh.fit(X, y, sample_weight=sample_weight)
-    # Routing is the only way into a ColumnTransformer. Frozen steps are shared, and stay untouched.
-    shared = set(map(id, transformer.get_params().values()))
-    with config_context(enable_metadata_routing=True):
-        steps = [step for step in fresh.get_params().values() if id(step) not in shared]
-        n_takers = sum(map(_request_weights, steps))
-        try:
-            if n_takers and get_routing_for_object(fresh).consumes("fit", ["sample_weight"]):
-                return fresh.fit(X, y, sample_weight=sample_weight)
-        except (NotImplementedError, UnsetMetadataPassedError) as error:
-            warnings.warn(
-                "The preprocessor is fitted without sample_weight, which scikit-learn cannot route "
-                f"through it: {error}",
-                stacklevel=5,
-            )
-    return clone(transformer).fit(X, y)
-
-
-def _request_weights(step: Any) -> bool:
-    """Make a step ask for weights, unless the user chose for it. Say whether it takes any."""
-    if not (hasattr(step, "set_fit_request") and has_fit_parameter(step, "sample_weight")):
-        return False
-    for method in ("fit", "score"):
-        if getattr(own_requests(step), method).requests.get("sample_weight", False) is None:
-            getattr(step, f"set_{method}_request")(sample_weight=True)
-    return True

@@ -54,4 +54,5 @@ class Spec:
     resumable: bool  # Whether a result keeps what a warm start needs.
     device: str | torch.device
     seed: int
+    is_seeded: bool  # Whether the seed comes from the user.
     verbose: bool

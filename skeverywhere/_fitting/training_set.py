@@ -1,6 +1,7 @@
 """One data set, checked, encoded and compiled to terms."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,14 +16,20 @@ from skeverywhere._core.sklearn_private import num_samples
 from skeverywhere._fitting import compilation
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.inputs import check_weights, raw_rows
+from skeverywhere._fitting.mistakes import check_scales
 from skeverywhere._fitting.spec import Spec
+from skeverywhere.objectives import Objective
 
 
 class TrainingSet:
     """Everything about a fit that depends on neither `tolerance` nor `gamma`.
 
     `full` has the rows as the user gave them. `train` lacks those of weight zero, which are as
-    good as absent.
+    good as absent. Both are encoded as `predict` encodes them.
+
+    A cross-fitting preprocessor gives the training rows a second encoding, `learned`, which hides
+    their own targets. The mean loss and a soft bound use it, as in a Pipeline. Everything that is
+    promised of `predict` does not: a hard bound, the constraints, and all measured violations.
     """
 
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
@@ -34,12 +41,8 @@ class TrainingSet:
         weight, total_weight = normalized_weights(weights, len(y), group)
         task, self.bounded_loss = spec.targets.fit(y, weight, group)
         y = task.check(y)
-        self.encoder = Encoder.fit(spec, X, y, weights, task, group)
-        rows = self.encoder(X)
-        if len(rows) != len(y):
-            raise ValueError(
-                f"The preprocessor must keep every row: it made {len(rows):,} rows of {len(y):,}."
-            )
+        self.encoder, rows, learned = Encoder.fit(spec, X, y, weights, task, group)
+        self.is_cross_fitted = learned is not rows
         self.train = self.full = Sample(
             X, y, rows, weight, total_weight, task, self.encoder.alike, group
         )
@@ -48,29 +51,36 @@ class TrainingSet:
             self._kept = np.flatnonzero(weights)
             self.train, weights = self.full.subset(self._kept), weights[self._kept]
         self.weights, self._y = weights, task.encode(self.train.targets)
+        self.learned = self.train
+        if self.is_cross_fitted:
+            kept = learned if self._kept is None else learned.subset(self._kept)
+            self.learned = replace(self.train, rows=kept)
 
         self._extra = compilation.compile_constraints(spec.constraints, self.train)
-        compilation.check_constraints(spec.constraints, self._extra, group)
         self._added: dict[Key, Term] = {}
         self.imposed: dict[Key, Term] = {}  # What stands for the requirements on the domain.
-        self.errors = self._objective = compilation.compile_objective(spec.objective, self.train)
+        # StayClose and TotalVariation read no targets, and describe what `predict` does.
+        sample = self.train if isinstance(spec.objective, Objective) else self.learned
+        self.errors = self._objective = compilation.compile_objective(spec.objective, sample)
         if spec.objective is not None or self.bounded_loss != task.loss:
-            self.errors = self.train.term(self.bounded_loss)
+            self.errors = self.learned.term(self.bounded_loss)
         if spec.preprocessor is None:
-            compilation.check_scales([self._objective, *self._extra.values()], self.train)
+            own = [t for k, t in self._extra.items() if spec.constraints[k[0]]._has_own_rows]
+            check_scales([self._objective, *own], self.train)
 
     def problem(self, tolerance: float | np.ndarray, gamma: float) -> Problem:
         """Return the problem at a tolerance that is one number, or one for each given row."""
         if self._kept is not None and np.ndim(tolerance):
             tolerance = np.asarray(tolerance)[self._kept]
         train = self.train
-        terms = compilation.with_error_bound(self._objective, self.errors, train, tolerance, gamma)
+        errors = self.as_predicted(self.errors) if math.isinf(gamma) else self.errors
+        terms = compilation.with_error_bound(self._objective, errors, train, tolerance, gamma)
         return Problem(
             terms=terms | self._extra | self.imposed,
             alpha=self._spec.alpha,
             intercept=self._spec.intercept,
             task=train.task,
-            train=train.rows,
+            train=self.learned.rows,
             y=self._y,
             weight=train.weight,
             sample_weight=self.weights,
@@ -78,6 +88,12 @@ class TrainingSet:
             encode=train.encode,
             domain=self.encoder.inputs,
         )
+
+    def as_predicted(self, term: Term) -> Term:
+        """Return a term with the training rows encoded as `predict` encodes them."""
+        if self.is_cross_fitted and term.inputs[0][1] is self.learned.rows:
+            return replace(term, inputs=((1.0, self.train.rows),))
+        return term
 
     def extend(self, key: Key, term: Term) -> None:
         """Append rows to a constraint's term."""
@@ -89,7 +105,7 @@ class TrainingSet:
         if self._kept is None:
             return problem.terms
         full = replace(self.full, group=Group())  # Other ranks may have no such rows.
-        terms = compilation.compile_constraints(self._spec.constraints, full)
+        terms = compilation.compile_constraints(self._spec.constraints, full, check=False)
         terms |= {k: terms[k].extended(t) if k in terms else t for k, t in self._added.items()}
         return terms | {BOUND: full.term(self.bounded_loss, tolerance=tolerance)}
 
