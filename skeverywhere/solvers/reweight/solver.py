@@ -36,6 +36,10 @@ class Reweight(Solver):
     rounds. The default is 20, or with a hard constraint 50, and up to 100 while it is violated.
     No lower bound is proved.
 
+    Three settings of the estimator would work against λ, and are adapted. Balanced class weights
+    and a fractional `max_samples` follow the weights given to `fit`, and early stopping holds out
+    other rows in each round.
+
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
