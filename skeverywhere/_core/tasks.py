@@ -11,6 +11,7 @@ from torch import Tensor
 
 from skeverywhere._core.losses import logits, residual
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.probabilities import predict_proba
 from skeverywhere._core.rows import as_tensor, class_labels, numeric_targets
 
 
@@ -154,7 +155,7 @@ class Classification(Task):
                 "The reference of StayClose must have predict_proba and the classes of y, "
                 f"{self.labels}."
             )
-        p = check_array(reference.predict_proba(X), dtype=np.float64, input_name="reference")
+        p = check_array(predict_proba(reference, X), dtype=np.float64, input_name="reference")
         forward = logits.BinaryDivergence if self.n_outputs == 1 else logits.MultinomialDivergence
         loss = forward() if kl == "forward" else logits.ReverseDivergence()
         return loss, torch.from_numpy(p / p.sum(axis=1, keepdims=True))

@@ -16,7 +16,7 @@ def conflict_of_twins(problem: Problem) -> Conflict | None:
         return None
     if getattr(term.loss, "side", "both") != "both":
         return None
-    tolerance, identities = term.tolerance.numpy(), problem.train.identities()
+    tolerance, identities = term.tolerance.numpy(), term.inputs[0][1].identities()
     bounded = np.flatnonzero(np.isfinite(tolerance))
     bounded = bounded[np.argsort(identities[bounded], kind="stable")]
     groups = np.split(bounded, np.flatnonzero(np.diff(identities[bounded])) + 1)

@@ -19,7 +19,7 @@ tolerance_quantile : float, default=0.95
 fit_intercept : bool, default=True
     Whether a linear or kernel model has an intercept.
 preprocessor : transformer, default=None
-    Cloned and fitted in `fit`. Tolerances, constraints and objectives see the rows before it.
+    Fitted as a `Pipeline` step is. Tolerances, constraints and objectives see the rows before it.
 objective : StayClose, TotalVariation or callable, default=None
     What to minimise in place of the mean loss. A callable is as for `loss`.
 constraints : dict of {str: constraint}, default=None

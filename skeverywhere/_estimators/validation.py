@@ -117,6 +117,7 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
         resumable=bool(given.get("warm_start")),
         device=given["device"],
         seed=_draw_seed(given["random_state"]),
+        is_seeded=given["random_state"] is not None,
         verbose=bool(given["verbose"]),
     )
 

@@ -307,7 +307,7 @@ class Fitter:
         if isinstance(ordinary, LinearFunction):
             size += 100 * ordinary.largest_sum(self.data.train.rows.subset(slice(8)))
         self._auto_tolerance = max(quantile, sys.float_info.epsilon * (group.largest(size) or 1e3))
-        self._worst_error = errors.max()
+        self._worst_error = math.inf if self.data.is_cross_fitted else errors.max()
 
     def _is_solved_by_ordinary(self, gamma: float) -> bool:
         """A second exact solve would only move the row that sets "auto" across it, by rounding."""

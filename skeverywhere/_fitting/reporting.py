@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,10 @@ from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere.constraints import LinearConstraint
 from skeverywhere.exceptions import InfeasibleToleranceError
 
+CROSS_FITTED = (
+    "The preprocessor's fit_transform differs from its transform. The objective, with any soft "
+    "error bound, is for the first. Hard bounds, constraints and all violations are for predict."
+)
 ELSEWHERE = "on other ranks"
 FLATTENED = (
     "The hard constraints have flattened the model to nearly a constant: it explains under a third "
@@ -74,12 +79,15 @@ def report(
     skipped = {OBJECTIVE, *spec.requirements}  # A requirement gets a verdict instead.
 
     def measured(terms: Mapping[Key, Term]) -> dict[Key, np.ndarray]:
-        return {key: violations(t, outputs) for key, t in terms.items() if key[0] not in skipped}
+        shown = {key: data.as_predicted(t) for key, t in terms.items() if key[0] not in skipped}
+        return {key: violations(term, outputs) for key, term in shown.items()}
 
     violation, warning = measured(problem.terms), ""
     certificate = certify(
         problem, solution, outputs, violation, spec.tol, spec.model._alpha is None
     )
+    if data.is_cross_fitted:
+        certificate = replace(certificate, _remarks=(*certificate._remarks, CROSS_FITTED))
     if certificate.status == "not_converged":
         hard = {key: excess for key, excess in violation.items() if problem.terms[key].hard}
         warning = f"{_shortfall(certificate, data, hard)} {solution.advice or ROUNDING}"

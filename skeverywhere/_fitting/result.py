@@ -54,7 +54,15 @@ class Predictor:
                 f"{box}. There a polynomial strays quickly, and no requirement is known to hold.",
                 stacklevel=3,
             )
-        return self.function.outputs(self.rows(X))
+        outputs = self.function.outputs(self.rows(X))
+        if not (finite := np.isfinite(outputs)).all():
+            warnings.warn(
+                f"The outputs of {np.count_nonzero(~finite.all(axis=1)):,} of {len(outputs):,} "
+                "rows are not finite. Look there for values so large that they overflow.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return outputs
 
     def losses(self, X: Table, y: Table) -> np.ndarray:
         """Return each row's loss, which counts both sides even where the bound sees one."""

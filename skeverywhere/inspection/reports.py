@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere._fitting.reporting import CROSS_FITTED
 from skeverywhere._fitting.result import Measures
 from skeverywhere.inspection._extras import require
 from skeverywhere.metrics._rows import per_row
@@ -61,6 +62,7 @@ def row_report(
         fitted, gamma = result.by_constraint[constraint], result.constraints[constraint].gamma
         dual_coef, violation = fitted.dual_coef_, fitted.violation_
     is_exact = constraint is None and result.certificate.status == "optimal"
+    is_exact &= CROSS_FITTED not in result.certificate._remarks
     _check_training_rows(measures, violation, dual_coef if is_exact else None)
 
     multipliers = dual_coef.reshape(len(measures.error), -1)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.gaussian_process.kernels import WhiteKernel
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from skeverywhere._core.checks import check_choice, check_count, check_number
@@ -95,7 +97,8 @@ class Kernel(Linear):
     kernel : str or callable, default="rbf"
         A kernel of :func:`sklearn.metrics.pairwise.pairwise_kernels`, or a function from two sets
         of rows to their kernel matrix, such as those of :mod:`sklearn.gaussian_process.kernels`.
-        Of a kernel that is not positive definite, the positive part is used.
+        Their hyperparameters stay as given, and `alpha` takes the place of a `WhiteKernel`. Of a
+        kernel that is not positive definite, the positive part is used.
     length_scale : float or "auto", default="auto"
         The distance l over which rows are alike: "rbf" is exp(−‖x − x'‖²/2l²), "laplacian" and
         "chi2" divide their distance by l, and "poly" and "sigmoid" divide x·x' by l². "auto"
@@ -146,6 +149,12 @@ class Kernel(Linear):
             check_number("length_scale", self.length_scale, positive=True)
             if callable(self.kernel) or self.kernel in _UNSCALED:
                 raise ValueError(f"kernel={self.kernel!r} ignores length_scale: leave it 'auto'.")
+        if any(isinstance(part, WhiteKernel) for part in self.get_params().values()):
+            warnings.warn(
+                "A WhiteKernel is zero between two sets of rows, so it has no effect. Drop it, and "
+                "set the estimator's alpha to 2 * noise_level / n_rows.",
+                stacklevel=2,
+            )
 
     def _fit_features(self, problem: Problem, seed: int) -> KernelFeatures:
         n_rows = sum(map(len, problem.views))
