@@ -1,0 +1,198 @@
+"""Models as sums of products of one-input bases.
+
+Each class writes itself in C, and takes the same steps in NumPy with the same roundings. A change
+to one of the two needs the same change to the other; the tests compare them bit for bit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Self
+
+import numpy as np
+
+from skeverywhere.export.inputs import Affine
+from skeverywhere.export.syntax import literal, plus, table
+from skeverywhere.models.spline.basis import CurveBasis
+from skeverywhere.models.spline.features import SplineFeatures
+
+CHEBYSHEV = """\
+/* T[j][k] is the Chebyshev polynomial of degree k in t[j]. */
+{real} T[{n}][{degree} + 1];
+for (int j = 0; j < {n}; j++) {{
+    T[j][0] = 1;
+    T[j][1] = t[j];
+    for (int k = 2; k <= {degree}; k++)
+        T[j][k] = 2 * t[j] * T[j][k - 1] - T[j][k - 2];
+}}"""
+B_SPLINES = """\
+/* B[j] holds the B-splines in t[j] that are not zero, the first of which has the index at[j]. */
+{real} B[{n}][{degree} + 1];
+int at[{n}];
+for (int j = 0; j < {n}; j++) {{
+    const {real} *k = knots[j], low = k[0], high = k[size[j]];
+    const {real} u = t[j] < low ? low : t[j] > high ? high : t[j];
+    int i = degree[j];
+    while (i + 1 < size[j] && u >= k[i + 1])
+        i++;
+    B[j][0] = 1;
+    for (int p = 1; p <= degree[j]; p++) {{
+        {real} carry = 0;
+        for (int r = 0; r < p; r++) {{
+            const {real} left = k[i + r + 1 - p];
+            const {real} part = (u - left) / (k[i + r + 1] - left) * B[j][r];
+            B[j][r] = carry + (B[j][r] - part);
+            carry = part;
+        }}
+        B[j][p] = carry;
+    }}
+    if (u != u) {{ /* NaN takes the coefficient that follows those of the B-splines. */
+        for (int r = 0; r <= degree[j]; r++)
+            B[j][r] = ({real})(r == degree[j]);
+        i = size[j];
+    }}
+    at[j] = i - degree[j];
+}}"""
+
+
+def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        result = np.asarray(values).astype(dtype)
+    if not np.isfinite(result).all():
+        raise ValueError(f"The model has numbers too large for {dtype}. Change the units.")
+    return result
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """t = (x[column] − origin)·factor + shift. Subtracting first saves an offset's digits."""
+
+    column: np.ndarray
+    origin: np.ndarray
+    factor: np.ndarray
+    shift: np.ndarray  # What the rounding of the origin has left over, or a constant input.
+
+    @classmethod
+    def of(cls, inputs: Affine, center: np.ndarray, scale: Any, dtype: np.dtype) -> Self:
+        """Return (input − center)/scale."""
+        exact = inputs.preimage(center)
+        origin = rounded(exact, dtype)
+        shift = np.where(inputs.slope, (origin - exact) * inputs.slope, inputs.offset - center)
+        return cls(inputs.column, origin, *rounded([inputs.slope / scale, shift / scale], dtype))
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        x = points[:, self.column].astype(self.origin.dtype)
+        return ((x - self.origin) * self.factor + self.shift).T
+
+    def lines(self, real: str) -> list[str]:
+        lines = [f"const {real} t[{len(self.column)}] = {{"]
+        for j, origin, factor, shift in zip(*vars(self).values(), strict=True):
+            x = f"(x[{j}]{plus(-origin)})" if origin else f"x[{j}]"
+            lines.append(f"    {x}{f' * {literal(factor)}' * int(factor != 1)}{plus(shift)},")
+        return [*lines, "};"]
+
+
+@dataclass(frozen=True)
+class ChebyshevSum:
+    """Σ coef·Π T_exponent(t), the highest degrees first, as their terms are the smallest."""
+
+    coef: np.ndarray
+    terms: Sequence[Sequence[tuple[int, int]]]  # The input and the exponent of each factor.
+    degree: int
+
+    @classmethod
+    def of(cls, coef: np.ndarray, exponents: np.ndarray, dtype: np.dtype) -> Self:
+        terms = [[(j, row[j]) for j in np.flatnonzero(row).tolist()] for row in exponents[::-1]]
+        return cls(rounded(coef[::-1], dtype), terms, int(exponents.max(initial=1)))
+
+    def __call__(self, t: np.ndarray) -> np.ndarray:
+        T, total = [np.ones_like(t), t], np.zeros_like(t[0])
+        while len(T) <= self.degree:
+            T.append(2 * t * T[-1] - T[-2])
+        for term, factors in zip(self.coef, self.terms, strict=True):
+            for j, k in factors:
+                term = term * T[k][j]
+            total += term
+        return total
+
+    def lines(self, real: str, n: int) -> list[str]:
+        lines = [CHEBYSHEV.format(real=real, n=n, degree=self.degree)] * (self.degree > 1)
+        for coef, factors in zip(self.coef, self.terms, strict=True):
+            names = [f"T[{j}][{k}]" if self.degree > 1 else f"t[{j}]" for j, k in factors]
+            lines.append(f"sum += {' * '.join([literal(coef), *names])};")
+        return lines + ["(void)t;"] * (not any(self.terms))
+
+
+@dataclass(frozen=True)
+class SplineSum:
+    """A sum of tensor products of B-splines, which de Boor's recurrence evaluates."""
+
+    knots: np.ndarray  # (n_inputs, n_knots), with the last one repeated to fill a row.
+    degree: np.ndarray
+    size: np.ndarray  # The number of each input's B-splines.
+    effects: Sequence[tuple[tuple[int, ...], np.ndarray]]  # The inputs, and their coefficients.
+
+    @classmethod
+    def of(
+        cls, coef: np.ndarray, features: SplineFeatures, center: np.ndarray, dtype: np.dtype
+    ) -> Self:
+        bases = [basis for basis in features.bases if isinstance(basis, CurveBasis)]
+        effects = []
+        for (inputs, shape, scale), span in zip(features.effects, features.spans, strict=True):
+            tensor = scale * coef[span].reshape(shape)
+            for j, rank in zip(inputs, shape, strict=True):
+                rows = np.vstack([bases[j].coefficients, bases[j].missing])[:, :rank]
+                tensor = np.tensordot(tensor, rows, (0, 1))
+            effects.append((inputs, rounded(tensor, dtype)))
+        width = max(len(basis.knots) for basis in bases)
+        padded = [np.pad(basis.knots, (0, width - len(basis.knots)), "edge") for basis in bases]
+        knots = rounded(padded - center[:, None], dtype)
+        degree, size = np.array([(basis.degree, len(basis.coefficients)) for basis in bases]).T
+        if any(d and k[n - 1] == k[n] for k, d, n in zip(knots, degree, size, strict=True)):
+            raise ValueError(f"In {dtype}, a spline's last knots coincide. Use dtype='float64'.")
+        return cls(knots, degree, size, effects[::-1])
+
+    def __call__(self, t: np.ndarray) -> np.ndarray:
+        B, at = zip(*map(_b_splines, t, self.knots, self.degree, self.size), strict=True)
+        total = np.zeros_like(t[0])
+        for inputs, coef in self.effects:
+            effect = np.zeros_like(total)
+            for ranks in product(*(range(self.degree[j] + 1) for j in inputs)):
+                term = coef[tuple(at[j] + r for j, r in zip(inputs, ranks, strict=True))]
+                for j, r in zip(inputs, ranks, strict=True):
+                    term = term * B[j][r]
+                effect += term
+            total += effect
+        return total
+
+    def lines(self, real: str, n: int) -> list[str]:
+        lines = [table(name, getattr(self, name)) for name in ("knots", "degree", "size")]
+        lines += [B_SPLINES.format(real=real, n=n, degree=self.degree.max())]
+        for inputs, coef in self.effects:
+            loops = [
+                f"{'    ' * depth}for (int r{j} = 0; r{j} <= {self.degree[j]}; r{j}++)"
+                for depth, j in enumerate(inputs)
+            ]
+            term = "coef" + "".join(f"[at[{j}] + r{j}]" for j in inputs)
+            term += "".join(f" * B[{j}][r{j}]" for j in inputs)
+            block = [*table("coef", coef).splitlines(), f"{real} effect = 0;", *loops]
+            block += [f"{'    ' * len(loops)}effect += {term};", "sum += effect;"]
+            lines += ["{", *(f"    {line}" for line in block), "}"]
+        return lines
+
+
+def _b_splines(
+    t: np.ndarray, k: np.ndarray, degree: int, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    u = t.clip(k[0], k[size])
+    i = (np.searchsorted(k, u, side="right") - 1).clip(degree, size - 1)
+    B = np.ones((degree + 1, len(t)), t.dtype)
+    for p in range(1, degree + 1):
+        carry = np.zeros_like(t)
+        for r in range(p):
+            left = k[i + r + 1 - p]
+            part = (u - left) / (k[i + r + 1] - left) * B[r]
+            B[r], carry = carry + (B[r] - part), part
+        B[p] = carry
+    B[:, np.isnan(u)] = np.eye(degree + 1)[:, -1:]
+    return B, np.where(np.isnan(u), size, i) - degree

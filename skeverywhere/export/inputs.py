@@ -1,0 +1,111 @@
+"""A model's inputs as affine functions of the raw columns, and the domain of those columns."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._estimators.unwrap import locate, unwrap
+from skeverywhere.box import Box
+from skeverywhere.domains.readout import read
+from skeverywhere.verification import _domain
+
+FAR = 2.0**64  # Probes this far apart give a slope to full precision, whatever the offset.
+MOST_COLUMNS = 2000
+NUMBERS_ONLY = (
+    "export_c takes numeric columns, as they are or through StandardScaler, MinMaxScaler, "
+    "MaxAbsScaler or RobustScaler. Here {}. Apply such a step before the fit, and in your own C."
+)
+
+
+class Affine(NamedTuple):
+    """Output i is slope[i]·x[column[i]] + offset[i]."""
+
+    column: np.ndarray
+    slope: np.ndarray
+    offset: np.ndarray
+
+    @classmethod
+    def of(cls, steps: Sequence[Any], layout: Domain) -> Self:
+        readout = read(steps, layout, layout.rows)
+        if isinstance(readout, str):
+            raise ValueError(
+                NUMBERS_ONLY.format(readout.partition("; ")[0].replace("a proof", "it"))
+            )
+        gaps = np.array(list(readout.missing.values()))
+        if not np.array_equal(gaps, np.where(readout.slopes, np.nan, 0), equal_nan=True):
+            raise ValueError(NUMBERS_ONLY.format("a step replaces missing values"))
+        origin = layout.rows(np.zeros((1, len(layout.axes))))
+        for step in steps:
+            origin = step.transform(origin)
+        offset = Domain.of(origin).points(origin)[0]
+        return cls(abs(readout.slopes).argmax(axis=0), readout.slopes.sum(axis=0), offset)
+
+    def then(self, other: "Affine") -> "Affine":
+        column, slope, offset = (part[other.column] for part in self)
+        return Affine(column, other.slope * slope, other.slope * offset + other.offset)
+
+    def at(self, points: np.ndarray) -> np.ndarray:
+        return self.slope * points[..., self.column] + self.offset
+
+    def preimage(self, values: np.ndarray) -> np.ndarray:
+        """Return the raw value behind each output's value, or zero for a constant output."""
+        return (values - self.offset) / np.where(self.slope, self.slope, np.inf)
+
+
+class Columns(NamedTuple):
+    """The raw columns of a fitted estimator."""
+
+    layout: Domain  # Their names and container, with any number allowed.
+    inputs: Affine
+    domain: Domain | None
+
+    @classmethod
+    def of(cls, estimator: Any, box: Box | None) -> Self:
+        (before, inner), encoder = locate(estimator), unwrap(estimator).result.encoder
+        for axis in encoder.inputs.axes if encoder.inputs else ():
+            if axis.labels is not None:
+                raise ValueError(NUMBERS_ONLY.format(f"column {axis.key!r} holds categories"))
+        own = _layout(inner, encoder.domain)
+        layout = _layout(before[0], None) if before else own
+        outer = Affine.of(before, layout)
+        held = Affine(outer.column, outer.slope.copy(), outer.offset.copy())
+        for j, value in encoder.held.items():
+            # A held label is no number, but then the preprocessor drops it or is refused.
+            held.slope[j], held.offset[j] = 0.0, 0.0 if isinstance(value, str) else value
+        steps = [] if encoder.preprocessor is None else [encoder.preprocessor]
+        inputs = held.then(Affine.of(steps, own))
+
+        domain = encoder.domain
+        if domain is None and inner.domain is not None:
+            with suppress(ValueError):  # It may name only some of the columns.
+                domain = inner.domain._to_domain(own.keys)
+        if box is not None:
+            domain = _domain(estimator, box)
+        elif before and domain is not None:
+            domain = _pulled_back(domain, outer, layout)
+        elif domain is None and encoder.inputs is not None:
+            domain = _pulled_back(encoder.inputs, inputs, layout)
+        return cls(layout, inputs, domain)
+
+
+def _layout(reader: Any, known: Domain | None) -> Domain:
+    """Return the columns that a fitted step or estimator takes."""
+    if not 0 < getattr(reader, "n_features_in_", 0) <= MOST_COLUMNS:
+        raise ValueError(f"export_c needs a model of a table with 1 to {MOST_COLUMNS:,} columns.")
+    names = list(getattr(reader, "feature_names_in_", ()))
+    keys = known.keys if known else names or range(reader.n_features_in_)
+    container = known.container if known else "pandas" if names else "numpy"
+    return Domain(tuple(Axis(key, -FAR, FAR, missing=True) for key in keys), container)
+
+
+def _pulled_back(domain: Domain, steps: Affine, layout: Domain) -> Domain:
+    """Return the raw box that steps map to a domain. A column that they drop stays at zero."""
+    axes = [Axis(key, 0.0, 0.0) for key in layout.keys]
+    ends = np.sort([steps.preimage(domain.low), steps.preimage(domain.high)], axis=0).T.tolist()
+    for j, (low, high), axis in zip(steps.column, ends, domain.axes, strict=True):
+        axes[j] = Axis(axes[j].key, low, high, missing=axis.missing)
+    return replace(layout, axes=tuple(axes))

@@ -1,0 +1,103 @@
+"""A fitted model as one function in one precision, which can be written in C or run in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from skeverywhere._fitting.result import Result
+from skeverywhere.export.formulas import ChebyshevSum, Scaling, SplineSum, rounded
+from skeverywhere.export.inputs import Columns
+from skeverywhere.export.syntax import C_TYPES, plus
+from skeverywhere.models.linear import Identity, LinearFunction
+from skeverywhere.models.polynomial import ChebyshevFeatures
+from skeverywhere.models.spline.features import SplineFeatures
+
+
+class Link(NamedTuple):
+    """From a model's output to what the function returns."""
+
+    in_c: str  # Of `sum`, where {f} stands for the suffix of a float function.
+    in_numpy: Callable[[np.ndarray], np.ndarray]
+
+
+def _exp(z: np.ndarray) -> np.ndarray:
+    """Round once, as a good C library nearly does."""
+    with np.errstate(over="ignore"):
+        return np.exp(z, dtype=np.float64).astype(z.dtype)
+
+
+LINKS = {
+    "identity": Link("sum", np.asarray),
+    "log": Link("exp{f}(sum)", _exp),
+    "logit": Link("1 / (1 + exp{f}(-sum))", lambda z: 1 / (1 + _exp(-z))),
+}
+
+
+def link_of(result: Result) -> Link:
+    return LINKS["logit" if result.task.is_classification else "identity"]
+
+
+def exportable(result: Result) -> LinearFunction:
+    """Return the fitted function, or say why it has no form in C."""
+    function, kinds = result.function, (Identity, ChebyshevFeatures, SplineFeatures)
+    if not (isinstance(function, LinearFunction) and type(function.features) in kinds):
+        raise ValueError(
+            "export_c covers model='linear', Polynomial and Spline; this model is "
+            f"{type(result.encoder.model).__name__}. Fit one of those, or approximate this "
+            "estimator's predict with one."
+        )
+    if (n_outputs := result.task.n_outputs) > 1:
+        what = "classes" if result.task.is_classification else "targets"
+        raise ValueError(
+            f"The C function returns one number, but the model has {n_outputs} {what}. Fit and "
+            "export a model for each."
+        )
+    return function
+
+
+@dataclass(frozen=True)
+class Program:
+    """link(formula(scaling(x)) + intercept)."""
+
+    scaling: Scaling
+    formula: ChebyshevSum | SplineSum
+    intercept: np.ndarray
+    link: Link
+
+    @classmethod
+    def of(cls, function: LinearFunction, columns: Columns, link: Link, dtype: np.dtype) -> Self:
+        features, coef, intercept = function.features, function.coef[0], function.intercept[0]
+        center, scale = np.zeros(len(columns.inputs.column)), np.ones(1)
+        if columns.domain is not None:  # The point nearest to zero loses no digits of any other.
+            ends = columns.inputs.at(np.array([columns.domain.low, columns.domain.high]))
+            center = center.clip(ends.min(axis=0), ends.max(axis=0))
+        formula: ChebyshevSum | SplineSum
+        if isinstance(features, SplineFeatures):
+            formula = SplineSum.of(coef, features, center, dtype)
+        elif isinstance(features, ChebyshevFeatures):
+            center, scale = features.center, features.scale
+            formula = ChebyshevSum.of(coef, features.exponents, dtype)
+        else:
+            intercept = intercept + coef @ center
+            formula = ChebyshevSum.of(coef, np.eye(len(coef), dtype=np.int8), dtype)
+        scaling = Scaling.of(columns.inputs, center, scale, dtype)
+        return cls(scaling, formula, rounded(intercept, dtype), link)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.intercept.dtype
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return self.link.in_numpy(self.formula(self.scaling(points)) + self.intercept)
+
+    def source(self, name: str) -> str:
+        real = C_TYPES[self.dtype.name]
+        lines = [*self.scaling.lines(real), f"{real} sum = 0;"]
+        lines += self.formula.lines(real, len(self.scaling.column))
+        lines += [f"sum = sum{plus(self.intercept[()])};"] * bool(self.intercept)
+        lines += [f"return {self.link.in_c.format(f='f' * (real == 'float'))};"]
+        include = "#include <math.h>\n\n" * ("exp" in self.link.in_c)
+        body = "\n".join(lines).replace("\n", "\n    ")
+        return f"{include}{real} {name}(const {real} *x)\n{{\n    {body}\n}}\n"

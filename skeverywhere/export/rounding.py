@@ -1,0 +1,111 @@
+"""How far an exported function strays from its estimator, and which hard bounds that may break."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere._fitting.result import Result
+from skeverywhere.constraints import RequiredCases
+from skeverywhere.export.formulas import SplineSum
+from skeverywhere.export.inputs import Columns
+from skeverywhere.export.program import Program, exportable, link_of
+from skeverywhere.export.syntax import quoted
+from skeverywhere.requirements import Bounded
+from skeverywhere.tolerances import Relative
+
+FEWEST_POINTS, MOST_POINTS, MOST_ENTRIES = 2000, 100_000, 10_000_000
+SAFETY = 2  # Other points, and fused multiply-adds, may round worse than any that was measured.
+FLATTEST = 0.01  # Where the logistic is flatter, a probability says little of its logit.
+TYPICAL_REACH = 10  # Of outputs from their mean, in units of the targets' spread.
+
+
+class Rounding(NamedTuple):
+    """The estimator's values at some points, and the exported function's distance from them."""
+
+    values: np.ndarray
+    errors: np.ndarray
+
+    @property
+    def allowance(self) -> float:
+        return SAFETY * float(self.errors.max())
+
+
+def measured(estimator: Any, program: Program, columns: Columns) -> Rounding:
+    """Run both on points of the domain. Only the program gets them rounded to its precision."""
+    result = unwrap(estimator).result
+    size = max(exportable(result).coef.size, len(columns.layout.axes))
+    points = _points(program, columns, min(max(MOST_ENTRIES // size, FEWEST_POINTS), MOST_POINTS))
+    rows = columns.layout.rows(points)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* rows lie outside the domain")
+        is_classifier = result.task.is_classification
+        values = estimator.predict_proba(rows)[:, 1] if is_classifier else estimator.predict(rows)
+    with np.errstate(all="ignore"):
+        errors = abs(program(points) - values)
+    if not np.isfinite(errors).all():
+        raise ValueError(f"On this domain the model overflows {program.dtype}. Change the units.")
+    return Rounding(values, errors)
+
+
+def guessed(result: Result, program: Program, columns: Columns) -> Rounding:
+    """Estimate a linear model's rounding from the size of its sums, where no domain is known."""
+    function, task = exportable(result), result.task
+    center, reach = task.baseline[0], TYPICAL_REACH * task.spread
+    offsets = abs(function.coef[0] * columns.inputs.offset).sum() + abs(function.intercept[0])
+    noise = float(np.finfo(program.dtype).eps) * (offsets + abs(center) + reach)
+    outputs = center + np.array([-task.spread, 0, task.spread])
+    values = program.link.in_numpy(outputs)
+    errors = abs(program.link.in_numpy(outputs + noise) - values)
+    return Rounding(values, errors + np.spacing(abs(values).astype(program.dtype)))
+
+
+def _points(program: Program, columns: Columns, n: int) -> np.ndarray:
+    """Draw points evenly, towards the faces and corners, and evenly among a spline's pieces."""
+    domain, rng = columns.domain, np.random.default_rng(0)
+    assert domain is not None
+    shape = rng.choice([1.0, 0.5, 0.1], (n, 1))
+    quantiles = rng.beta(shape, shape, (n, len(domain.axes)))
+    quantiles[0], quantiles[1] = 0, 1
+    points, scaling = domain.at(quantiles), program.scaling
+    if isinstance(program.formula, SplineSum):
+        for i in np.flatnonzero(scaling.factor):
+            knots, j = np.unique(program.formula.knots[i]).astype(float), scaling.column[i]
+            t = np.interp(quantiles[2::2, j], np.linspace(0, 1, len(knots)), knots)
+            points[2::2, j] = (t - scaling.shift[i]) / scaling.factor[i] + scaling.origin[i]
+    return domain.with_missing(domain.project(points), rng)
+
+
+def endangered(estimator: Any, rounding: Rounding) -> Iterator[str]:
+    """Name the hard bounds that the estimator meets with less room than rounding may take."""
+    inner, result, _ = unwrap(estimator)
+    change = rounding.allowance
+    if result.task.is_classification:  # A log loss or a margin moves no more than the logit.
+        slopes = (rounding.values * (1 - rounding.values)).clip(FLATTEST)
+        change = SAFETY * (rounding.errors / slopes).max()
+    for check in result.certificate._checks:
+        is_bound = check.name is None or isinstance(result.constraints[check.name], RequiredCases)
+        if is_bound and check.hard and not (check.n_violated or change <= check.room):
+            yield "the hard tolerance" if check.name is None else quoted(check.name)
+    for name, verdict in result.certificate.verdicts.items():
+        requirement = (inner.constraints or {}).get(name)
+        if verdict.status != "refuted" and not _keeps(requirement, verdict.worst, rounding, result):
+            yield quoted(name)
+
+
+def _keeps(requirement: Any, worst: float, rounding: Rounding, result: Result) -> bool:
+    """Say whether a requirement on the domain has room for rounding, if it bounds values."""
+    if isinstance(requirement, Bounded):
+        lower, upper = requirement._range()
+        # The verdict's search may have been light. A classifier's may be of the other class.
+        found = np.append(worst, [] if result.task.is_classification else rounding.values)
+        least, most = link_of(result).in_numpy(np.array([-np.inf, np.inf]))
+        rooms = [found - lower] * int(lower > least) + [upper - found] * int(upper < most)
+        return bool((rounding.allowance <= np.array(rooms)).all())
+    tolerance = getattr(requirement, "tolerance", None)  # That of Approximates.
+    if isinstance(tolerance, Relative):
+        room = (1 - worst / tolerance.fraction) * tolerance(None, rounding.values)
+        return bool((SAFETY * rounding.errors <= room).all())
+    return tolerance is None or rounding.allowance <= tolerance - worst

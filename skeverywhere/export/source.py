@@ -1,0 +1,127 @@
+"""The public export."""
+
+import math
+import textwrap
+import warnings
+from typing import Any
+
+import numpy as np
+
+from skeverywhere._core.checks import check_choice
+from skeverywhere._core.domain import Axis
+from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere.box import Box
+from skeverywhere.export.inputs import Columns
+from skeverywhere.export.program import Program, exportable, link_of
+from skeverywhere.export.rounding import SAFETY, endangered, guessed, measured
+from skeverywhere.export.syntax import C_TYPES, check_name, quoted
+
+COARSE = 1e-3  # Rounding beyond this share of the values' range gets a warning in any case.
+UNMEASURED = "Rounding was not measured, as the model has no domain. Pass domain= to export_c."
+MEASURED = (
+    "Rounding: on {n:,} points of the domain, the largest difference from the estimator was "
+    "{error:.2g}, which includes the rounding of x. This is a measurement, not a proof: allow "
+    "for {allowance:.3g}. It assumes IEEE 754 arithmetic, so do not compile with -ffast-math."
+)
+
+
+def export_c(
+    estimator: Any, name: str = "predict", dtype: Any = "float32", *, domain: Box | None = None
+) -> str:
+    """Return C99 source for a fitted linear, polynomial or spline model.
+
+    The source defines one function, `float predict(const float *x)`, of the raw numeric columns in
+    order. It returns the prediction, or the probability of the second of two classes. A comment
+    states the domain, and how far rounding moved the result there. No compiler is needed.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A fitted constrained estimator with one output, alone or in a pipeline or a search. Steps
+        before the model may select columns and scale them.
+    name : str, default="predict"
+        The name of the function.
+    dtype : {"float32", "float64"}, default="float32"
+        Whether it takes, computes and returns `float` or `double`.
+    domain : Box, default=None
+        Where to measure the rounding, as in :func:`verify`. None takes the domain of the fit. A
+        linear model may have none, and then its rounding is not measured.
+
+    Returns
+    -------
+    str
+        The source.
+
+    Warns
+    -----
+    UserWarning
+        If rounding may break a hard tolerance, hard :class:`RequiredCases`, :class:`Bounded` or
+        :class:`Approximates`, or exceeds a thousandth of the range of the results.
+
+    Examples
+    --------
+    >>> from skeverywhere import PointwiseConstrainedRegressor, export_c
+    >>> model = PointwiseConstrainedRegressor(None, alpha=0).fit([[0], [1], [2]], [1, 3, 5])
+    >>> print(export_c(model, "line").partition("*/")[2])
+    float line(const float *x)
+    {
+        const float t[1] = {
+            x[0],
+        };
+        float sum = 0;
+        sum += 2.0f * t[0];
+        sum = sum + 1.0f;
+        return sum;
+    }
+    """
+    check_name(name)
+    dtype = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+    check_choice("dtype", dtype, C_TYPES)
+    result = unwrap(estimator).result
+    function, columns = exportable(result), Columns.of(estimator, domain)
+    program = Program.of(function, columns, link_of(result), np.dtype(dtype))
+
+    if columns.domain is None:
+        rounding, statement = guessed(result, program, columns), UNMEASURED
+        effect = f"may be {rounding.allowance:.2g}, by a guess that domain= would replace"
+    else:
+        rounding = measured(estimator, program, columns)
+        error = _rounded_up(rounding.errors.max())
+        statement = MEASURED.format(n=len(rounding.errors), error=error, allowance=SAFETY * error)
+        effect = f"reaches {error:.2g}"
+    notes = [statement]
+    if names := list(endangered(estimator, rounding)):
+        notes.append(f"In {dtype}, rounding may break {' and '.join(names)}.")
+        remedy = "Fit with that much room to spare"
+    elif rounding.errors.max() > COARSE * (np.ptp(rounding.values) or math.inf):
+        notes.append(f"In {dtype}, rounding is large against the range of the results.")
+        remedy = "Subtract any large offset from the columns and the target before the fit"
+    if len(notes) > 1:
+        remedy += ", or use dtype='float64'." if dtype == "float32" else "."
+        warnings.warn(f"{notes[1]} Its effect {effect}. {remedy}", stacklevel=2)
+    return _comment(result.task.labels, columns, notes) + program.source(name)
+
+
+def _comment(labels: list[Any], columns: Columns, notes: list[str]) -> str:
+    what = f"probability of the class {quoted(labels[1])}" if labels else "prediction"
+    lines = [f"Written by skeverywhere.export_c. Returns the {what}.", ""]
+    lines += ["The columns:" if columns.domain is None else "The columns, and their domain:"]
+    for j, key in enumerate(columns.layout.keys):
+        allowed = "" if columns.domain is None else _allowed(columns.domain.axes[j])
+        parts = quoted(key) * (key != j), allowed if j in columns.inputs.column else "not read"
+        lines.append("  ".join([f"  x[{j}]", *filter(None, parts)]))
+    for note in notes:
+        lines += ["", *textwrap.wrap(note, 96, break_on_hyphens=False)]
+    return "/*\n" + "".join(f" * {line}".rstrip() + "\n" for line in lines) + " */\n"
+
+
+def _allowed(axis: Axis) -> str:
+    span = f"from {float(axis.low)!r} to {float(axis.high)!r}"
+    values = span if axis.levels is None else f"one of {', '.join(map(repr, axis.levels))}"
+    return values + ", or NaN" * axis.missing
+
+
+def _rounded_up(value: float) -> float:
+    """Keep two digits, and claim no less than the number."""
+    digit = 10.0 ** (math.floor(math.log10(value or 1.0)) - 1)
+    return math.ceil(value / digit) * digit
