@@ -4,7 +4,6 @@ import ctypes
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -31,7 +30,7 @@ from skeverywhere.export.inputs import Columns
 from skeverywhere.export.program import Program, link_of
 
 COMPILER = shutil.which("cc")
-FLAGS = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-O1", "-ffp-contract=off"]
+FLAGS = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-O2", "-ffp-contract=off"]
 LOOP = """
 void run(const {real} *x, long n, long d, {real} *y)
 {{ for (long i = 0; i < n; i++) y[i] = {name}(x + i * d); }}
@@ -156,6 +155,12 @@ def test_an_offset_costs_only_the_digits_of_the_input(model, preprocessor, compi
     np.testing.assert_allclose(double, model.predict(between), atol=1e-8)
 
 
+def test_a_domain_far_wider_than_the_rows_does_not_hide_their_rounding(compiled):
+    model = regressor(model=Polynomial(3), domain=Box({"a": (-1e4, 1e4)})).fit(X, y)
+    with pytest.warns(UserWarning, match="large against the range.*domain near the rows"):
+        assert abs(compiled(export_c(model), X) - model.predict(X)).max() > 0.1
+
+
 def test_a_linear_model_without_a_domain_says_that_nothing_was_measured(compiled):
     model = make_pipeline(StandardScaler(), regressor()).fit(X, y)
     source = export_c(model)
@@ -227,19 +232,42 @@ def test_it_warns_of_a_tolerance_that_has_no_multiplier_but_little_room(compiled
     assert "may break" not in export_c(model.set_params(gamma=5).fit(GRID, CURVE))
 
 
-@pytest.mark.parametrize("tolerance", [0.01, sk.Relative(0.01)])
-def test_it_warns_where_an_approximation_s_worst_error_leaves_no_room(tolerance):
-    model = regressor(model=Polynomial(9)).fit(GRID, CURVE)
-    model.constraints = {"function": sk.Invariance(None, tolerance)}  # Anything with a tolerance.
+def curve(rows):
+    return np.exp(3 * rows[:, 0])
 
-    def export(worst):
-        verdicts = {"function": sk.Verdict("searched", None, worst, 1)}
-        certificate = replace(model.certificate_, verdicts=verdicts)
-        return export_c(model._publish(replace(model._result, certificate=certificate)))
 
-    assert "may break" not in export(0.009)
-    with pytest.warns(UserWarning, match='may break "function"'):
-        export(0.01 - 1e-7)
+@pytest.mark.skipif(not hasattr(sk, "Approximates"), reason="needs Approximates")
+@pytest.mark.parametrize("kind", [float, sk.Relative])
+def test_it_warns_where_an_approximation_leaves_no_room(kind, compiled):
+    def fit(size):
+        constraints = {"curve": sk.Approximates(curve, kind(size))}
+        return regressor(model=Polynomial(12), constraints=constraints).fit(GRID, CURVE)
+
+    scale = 1 if kind is float else CURVE
+    assert (abs(compiled(export_c(fit(1e-4)), GRID) - CURVE) <= 1e-4 * scale).all()
+    tight = fit(1e-7)
+    assert (abs(compiled(export_c(tight, dtype="float64"), GRID) - CURVE) <= 1e-7 * scale).all()
+    with pytest.warns(UserWarning, match='may break "curve"'):
+        assert (abs(compiled(export_c(tight), GRID) - CURVE) > 1e-7 * scale).any()
+
+
+@pytest.mark.skipif(not hasattr(sk, "Approximates"), reason="needs Approximates")
+@pytest.mark.parametrize("tolerance", ["smallest", sk.Relative("smallest")])
+def test_an_approximation_that_names_no_number_has_no_bound_to_break(tolerance):
+    model = regressor(model=Polynomial(3), constraints={"f": sk.Approximates(curve, tolerance)})
+    assert "may break" not in export_c(model.fit(GRID, CURVE))
+
+
+@pytest.mark.skipif(not hasattr(sk, "Quantile"), reason="needs the log link")
+@pytest.mark.parametrize(("loss", "model"), [("poisson", "linear"), ("gamma", Spline(5))])
+def test_a_log_link_returns_the_mean(loss, model, compiled):
+    fitted = regressor(loss=loss, model=model).fit(GRID, CURVE)
+    np.testing.assert_allclose(compiled(export_c(fitted), GRID), fitted.predict(GRID), rtol=1e-6)
+    fitted.set_params(constraints={"cap": sk.Bounded(0, 15)}).fit(GRID, CURVE)
+    with pytest.warns(UserWarning, match='may break "cap"'):
+        export_c(fitted)
+    fitted.set_params(constraints__cap__upper=25).fit(GRID, CURVE)
+    assert "may break" not in export_c(fitted)
 
 
 def test_a_dropped_column_keeps_its_place(compiled):

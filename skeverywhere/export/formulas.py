@@ -167,7 +167,7 @@ class SplineSum:
 
     def lines(self, real: str, n: int) -> list[str]:
         lines = [table(name, getattr(self, name)) for name in ("knots", "degree", "size")]
-        lines += [B_SPLINES.format(real=real, n=n, degree=self.degree.max())]
+        lines += [B_SPLINES.format(real=real, n=n, degree=self.degree.max(initial=1))]
         for inputs, coef in self.effects:
             loops = [
                 f"{'    ' * depth}for (int r{j} = 0; r{j} <= {self.degree[j]}; r{j}++)"

@@ -36,7 +36,10 @@ LINKS = {
 
 
 def link_of(result: Result) -> Link:
-    return LINKS["logit" if result.task.is_classification else "identity"]
+    if result.task.is_classification:
+        return LINKS["logit"]
+    is_log = type(getattr(result.task, "link", None)).__name__ == "LogLink"
+    return LINKS["log" if is_log else "identity"]
 
 
 def exportable(result: Result) -> LinearFunction:

@@ -18,6 +18,7 @@ from skeverywhere.tolerances import Relative
 
 FEWEST_POINTS, MOST_POINTS, MOST_ENTRIES = 2000, 100_000, 10_000_000
 SAFETY = 2  # Other points, and fused multiply-adds, may round worse than any that was measured.
+COARSE = 1e-3  # Rounding beyond this share of the values' range gets a warning in any case.
 FLATTEST = 0.01  # Where the logistic is flatter, a probability says little of its logit.
 TYPICAL_REACH = 10  # Of outputs from their mean, in units of the targets' spread.
 
@@ -78,6 +79,14 @@ def _points(program: Program, columns: Columns, n: int) -> np.ndarray:
     return domain.with_missing(domain.project(points), rng)
 
 
+def is_coarse(result: Result, rounding: Rounding) -> bool:
+    """Say whether rounding is large against the results, or the targets if those vary less."""
+    task = result.task
+    ends = task.baseline[0] + TYPICAL_REACH * task.spread * np.array([-1, 1])
+    span = min(np.ptp(rounding.values) or np.inf, np.ptp(link_of(result).in_numpy(ends)))
+    return bool(rounding.errors.max() > COARSE * span)
+
+
 def endangered(estimator: Any, rounding: Rounding) -> Iterator[str]:
     """Name the hard bounds that the estimator meets with less room than rounding may take."""
     inner, result, _ = unwrap(estimator)
@@ -105,7 +114,7 @@ def _keeps(requirement: Any, worst: float, rounding: Rounding, result: Result) -
         rooms = [found - lower] * int(lower > least) + [upper - found] * int(upper < most)
         return bool((rounding.allowance <= np.array(rooms)).all())
     tolerance = getattr(requirement, "tolerance", None)  # That of Approximates.
-    if isinstance(tolerance, Relative):
-        room = (1 - worst / tolerance.fraction) * tolerance(None, rounding.values)
-        return bool((SAFETY * rounding.errors <= room).all())
-    return tolerance is None or rounding.allowance <= tolerance - worst
+    if (size := getattr(tolerance, "fraction", tolerance)) in (None, "smallest"):
+        return True
+    bounds = tolerance(None, rounding.values) if isinstance(tolerance, Relative) else size
+    return bool((SAFETY * rounding.errors <= (1 - worst / size) * bounds).all())

@@ -13,10 +13,9 @@ from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere.box import Box
 from skeverywhere.export.inputs import Columns
 from skeverywhere.export.program import Program, exportable, link_of
-from skeverywhere.export.rounding import SAFETY, endangered, guessed, measured
+from skeverywhere.export.rounding import SAFETY, endangered, guessed, is_coarse, measured
 from skeverywhere.export.syntax import C_TYPES, check_name, quoted
 
-COARSE = 1e-3  # Rounding beyond this share of the values' range gets a warning in any case.
 UNMEASURED = "Rounding was not measured, as the model has no domain. Pass domain= to export_c."
 MEASURED = (
     "Rounding: on {n:,} points of the domain, the largest difference from the estimator was "
@@ -93,9 +92,9 @@ def export_c(
     if names := list(endangered(estimator, rounding)):
         notes.append(f"In {dtype}, rounding may break {' and '.join(names)}.")
         remedy = "Fit with that much room to spare"
-    elif rounding.errors.max() > COARSE * (np.ptp(rounding.values) or math.inf):
+    elif is_coarse(result, rounding):
         notes.append(f"In {dtype}, rounding is large against the range of the results.")
-        remedy = "Subtract any large offset from the columns and the target before the fit"
+        remedy = "Fit on a domain near the rows, with no large offset in a column or the target"
     if len(notes) > 1:
         remedy += ", or use dtype='float64'." if dtype == "float32" else "."
         warnings.warn(f"{notes[1]} Its effect {effect}. {remedy}", stacklevel=2)
