@@ -10,7 +10,18 @@ import pytest
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import Ridge
 
-from skeverywhere import PointwiseConstrainedRegressor, Relative, gamma_path
+from skeverywhere import (
+    CustomConstraint,
+    Invariance,
+    LinearConstraint,
+    Monotonic,
+    PointwiseConstrainedClassifier,
+    PointwiseConstrainedRegressor,
+    Relative,
+    RequiredCases,
+    Shift,
+    gamma_path,
+)
 from skeverywhere.inspection import (
     ConvergenceDisplay,
     ErrorDistributionDisplay,
@@ -60,6 +71,51 @@ def test_tolerances_that_differ_are_subtracted():
     (line,) = ErrorDistributionDisplay.from_estimator(model, X, y).lines_.values()
     excess = np.abs(model.predict(X) - y) - y / 2
     np.testing.assert_allclose(line.get_xdata()[1:], np.sort(excess[y > 100]))
+
+
+def height(output, y):
+    return output
+
+
+STEP = Shift("_a", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "is_classifier", "label"),
+    [
+        (Invariance(STEP, 0.01), True, "change of the score, in logits"),
+        (Monotonic(STEP), False, "fall of the prediction, in the target's units"),
+        (
+            LinearConstraint([1], [None], lambda X, y: y + 99),
+            False,
+            "weighted sum of the prediction less tolerance, in the target's units",
+        ),
+        (RequiredCases(X[:1], [True], 0.5), True, "log loss, in nats"),
+        (RequiredCases(X[:1], [True], margin=1), True, "lead of the best wrong class, in logits"),
+        (CustomConstraint(height, 900), False, "value of height, in its own units"),
+    ],
+)
+def test_a_constraint_s_axis_has_its_name_and_unit(constraint, is_classifier, label):
+    kind = PointwiseConstrainedClassifier if is_classifier else PointwiseConstrainedRegressor
+    target = y > 120 if is_classifier else y
+    model = kind(None, constraints={"$c$": constraint}).fit(X, target)
+    display = ErrorDistributionDisplay.from_estimator(model, X, target, constraint="$c$")
+    assert f"$c$: {label}" in rendered_texts(display)
+
+
+def test_errors_that_all_equal_their_tolerance_have_a_plain_axis():
+    def some(rows):
+        return rows.assign(_a=rows["_a"] + (rows.index % 2))
+
+    model = PointwiseConstrainedRegressor(None, constraints={"$c$": Invariance(some, 0.01)})
+    display = ErrorDistributionDisplay.from_estimator(model.fit(X, y), X, constraint="$c$")
+    np.testing.assert_allclose(display.lines_["", ""].get_xdata(), 0.01, rtol=1e-3)
+    assert {"0.000", "0.010"} <= rendered_texts(display)
+    assert not display.ax_.xaxis.get_offset_text().get_text()
+    rows = MultiplierDisplay.from_estimator(model, X, constraint="$c$")
+    assert "Multiplier of $c$" in rendered_texts(rows)
+    bars = MultiplierDisplay.from_estimator(model, X, groups=y > 99, constraint="$c$")
+    assert "of the multipliers of $c$" in rendered_texts(bars)
 
 
 def test_errors_that_cannot_be_compared_are_refused():

@@ -220,7 +220,9 @@ def test_it_warns_only_of_a_hard_bound_without_room(name, tight, loose):
     with pytest.warns(UserWarning, match=f"float32, rounding may break {name}"):
         assert f"may break {name}" in export_c(model)
     assert "may break" not in export_c(model, dtype="float64")
-    assert "may break" not in export_c(model.set_params(**loose).fit(GRID, CURVE))
+    with pytest.warns(UserWarning, match=f"may break {name}"):  # Only a refit changes the bound.
+        export_c(model.set_params(**loose))
+    assert "may break" not in export_c(model.fit(GRID, CURVE))
 
 
 def test_it_warns_of_a_tolerance_that_has_no_multiplier_but_little_room(compiled):

@@ -16,7 +16,7 @@ from skeverywhere import (
     Shift,
 )
 from skeverywhere.inspection.generalization import generalization_bound
-from skeverywhere.inspection.guarantees import held_out_rows_needed, violation_bound
+from skeverywhere.inspection.guarantees import error_bound, held_out_rows_needed, violation_bound
 
 ZERO = DummyRegressor().fit([[0]], [0])
 LIMITS = {"model_norm": 2.0, "row_norm": 1.0, "target_norm": 1.5}
@@ -118,6 +118,61 @@ def test_rows_needed_are_enough_and_not_many_more(rate):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+ZERO = DummyRegressor().fit([[0]], [0])
+
+
+@pytest.mark.parametrize("n_rows", [299, 472, 473, 5000])
+@pytest.mark.parametrize(("coverage", "confidence"), [(0.99, 0.95), (0.5, 0.999), (0.001, 0.5)])
+def test_the_error_bound_is_the_smallest_order_statistic_that_will_do(n_rows, coverage, confidence):
+    ranks = np.random.default_rng(0).permutation(n_rows) + 1.0
+    rank = error_bound(ZERO, ranks[:, None], -ranks, coverage, confidence)
+    # It covers enough unless at least `rank` errors fall below the true quantile.
+    assert binom.cdf(rank - 1, n_rows, coverage) >= confidence
+    assert binom.cdf(rank - 2, n_rows, coverage) < confidence
+
+
+def test_coverage_of_the_error_bound_by_simulation():
+    draws, X = np.random.default_rng(0).standard_cauchy((1500, 500)), np.zeros((500, 1))
+    bounds = np.array([error_bound(ZERO, X, y) for y in draws])
+    quantile = np.tan(0.99 * np.pi / 2)
+    assert 0.95 <= np.mean(bounds >= quantile) < 0.975
+    assert np.mean(np.quantile(abs(draws), 0.99, axis=1) >= quantile) < 0.5
+
+
+def test_the_error_bound_is_a_tolerance_that_violation_bound_accepts():
+    X, y = line(1000)
+    y = y + np.random.default_rng(1).exponential(size=1000)
+    model = make_pipeline(StandardScaler(), PointwiseConstrainedRegressor(side="over"))
+    bound = error_bound(model.fit(X[:100], y[:100]), X[100:], y[100:])
+    assert bound == pytest.approx(np.sort(model.predict(X[100:]) - y[100:])[-4])
+    below = np.nextafter(bound, 0)
+    rates = [violation_bound(model, X[100:], y[100:], tolerance=t) for t in (bound, below)]
+    assert rates[0].upper_bound <= 0.01 < rates[1].upper_bound
+
+
+def test_the_error_bound_of_a_classifier_is_a_log_loss():
+    X, y = line(300)
+    model = PointwiseConstrainedClassifier(None).fit(X, labels := y > np.median(y))
+    worst = model.predict_proba(X)[np.arange(300), labels.astype(int)].min()
+    assert error_bound(model, X, labels) == pytest.approx(-np.log(worst))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([np.ones(298)], "at least 299 held-out rows; got 298"),
+        ([np.ones(298), 0.999, 0.99], "99.9% .* 99% .* at least 4,603 held-out rows"),
+        ([np.ones(298), 99], "coverage must be below 1"),
+        ([np.ones(298), 0.9, 0], "confidence"),
+        ([np.full(298, np.nan), 0.9], "NaN"),
+        ([None], "pass y"),
+    ],
+)
+def test_an_error_bound_that_cannot_be_had_says_why(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        error_bound(ZERO, np.ones((298, 1)), *arguments)
 
 
 def zeta(rademacher, largest_loss, n_rows):

@@ -71,6 +71,20 @@ def test_a_requirement_that_binds_nowhere_has_a_bare_curve():
     assert (len(display.lines_), len(display.marks)) == (1, 0)
 
 
+def test_the_legend_names_the_requirement_and_its_verdict():
+    title = draw(Increasing(NAME)).ax_.get_legend().get_title()
+    assert title.get_text() == f"Increasing(column={NAME!r}), refuted"
+    assert not title.get_parse_math()
+    assert draw("floor").title.startswith("floor: Bounded(lower=")
+
+
+def test_rounding_is_magnified_only_around_a_counterexample():
+    grid, curves, marks = np.arange(2.0), np.array([[-5, -5 - 1e-9]]), np.array([[0, -5.0]])
+    flat = RequirementDisplay(grid, curves, marks, multipliers=np.ones(1)).plot()
+    assert flat.ax_.get_ylim() == pytest.approx((-5.5, 0))
+    assert np.ptp(RequirementDisplay(grid, curves, marks).plot().ax_.get_ylim()) < 2e-9
+
+
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"\['floor', 'idle'\]"):
         draw("flor")

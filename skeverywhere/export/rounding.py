@@ -87,9 +87,8 @@ def is_coarse(result: Result, rounding: Rounding) -> bool:
     return bool(rounding.errors.max() > COARSE * span)
 
 
-def endangered(estimator: Any, rounding: Rounding) -> Iterator[str]:
+def endangered(result: Result, rounding: Rounding) -> Iterator[str]:
     """Name the hard bounds that the estimator meets with less room than rounding may take."""
-    inner, result, _ = unwrap(estimator)
     change = rounding.allowance
     if result.task.is_classification:  # A log loss or a margin moves no more than the logit.
         slopes = (rounding.values * (1 - rounding.values)).clip(FLATTEST)
@@ -98,8 +97,8 @@ def endangered(estimator: Any, rounding: Rounding) -> Iterator[str]:
         is_bound = check.name is None or isinstance(result.constraints[check.name], RequiredCases)
         if is_bound and check.hard and not (check.n_violated or change <= check.room):
             yield "the hard tolerance" if check.name is None else quoted(check.name)
-    for name, verdict in result.certificate.verdicts.items():
-        requirement = (inner.constraints or {}).get(name)
+    for name, requirement in (result.requirements or {}).items():
+        verdict = result.certificate.verdicts[name]
         if verdict.status != "refuted" and not _keeps(requirement, verdict.worst, rounding, result):
             yield quoted(name)
 

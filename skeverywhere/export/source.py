@@ -1,6 +1,5 @@
 """The public export."""
 
-import math
 import textwrap
 import warnings
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from skeverywhere._core.checks import check_choice
+from skeverywhere._core.digits import rounded_up
 from skeverywhere._core.domain import Axis
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere.box import Box
@@ -85,11 +85,11 @@ def export_c(
         effect = f"may be {rounding.allowance:.2g}, by a guess that domain= would replace"
     else:
         rounding = measured(estimator, program, columns)
-        error = _rounded_up(rounding.errors.max())
+        error = rounded_up(rounding.errors.max(), 2)
         statement = MEASURED.format(n=len(rounding.errors), error=error, allowance=SAFETY * error)
         effect = f"reaches {error:.2g}"
     notes = [statement]
-    if names := list(endangered(estimator, rounding)):
+    if names := list(endangered(result, rounding)):
         notes.append(f"In {dtype}, rounding may break {' and '.join(names)}.")
         remedy = "Fit with that much room to spare"
     elif is_coarse(result, rounding):
@@ -118,9 +118,3 @@ def _allowed(axis: Axis) -> str:
     span = f"from {float(axis.low)!r} to {float(axis.high)!r}"
     values = span if axis.levels is None else f"one of {', '.join(map(repr, axis.levels))}"
     return values + ", or NaN" * axis.missing
-
-
-def _rounded_up(value: float) -> float:
-    """Keep two digits, and claim no less than the number."""
-    digit = 10.0 ** (math.floor(math.log10(value or 1.0)) - 1)
-    return math.ceil(value / digit) * digit

@@ -1,16 +1,24 @@
 """Understanding a fit: what holds on new rows, and which rows are responsible for its cost."""
 
+from skeverywhere.inspection.audit_page import Audit
+from skeverywhere.inspection.auditing import audit
 from skeverywhere.inspection.displays.convergence import ConvergenceDisplay
 from skeverywhere.inspection.displays.errors import ErrorDistributionDisplay
 from skeverywhere.inspection.displays.multipliers import MultiplierDisplay
 from skeverywhere.inspection.displays.requirement import RequirementDisplay
 from skeverywhere.inspection.displays.trade_off import TradeOffDisplay
 from skeverywhere.inspection.generalization import GeneralizationBound, generalization_bound
-from skeverywhere.inspection.guarantees import ViolationBound, held_out_rows_needed, violation_bound
+from skeverywhere.inspection.guarantees import (
+    ViolationBound,
+    error_bound,
+    held_out_rows_needed,
+    violation_bound,
+)
 from skeverywhere.inspection.perturbation import sensitivity
 from skeverywhere.inspection.reports import group_summary, row_report
 
 __all__ = [
+    "Audit",
     "ConvergenceDisplay",
     "ErrorDistributionDisplay",
     "GeneralizationBound",
@@ -18,6 +26,8 @@ __all__ = [
     "RequirementDisplay",
     "TradeOffDisplay",
     "ViolationBound",
+    "audit",
+    "error_bound",
     "generalization_bound",
     "group_summary",
     "held_out_rows_needed",

@@ -1,6 +1,7 @@
-"""How often a fitted model will violate its tolerance on new rows, from held-out ones."""
+"""How often, and by how much, a fitted model will err on new rows, from held-out ones."""
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from skeverywhere._core.checks import check_number
-from skeverywhere.metrics._rows import Tolerance, row_violations
+from skeverywhere._core.digits import rounded_up
+from skeverywhere.metrics._rows import Tolerance, measure, row_violations
 
-__all__ = ["ViolationBound", "held_out_rows_needed", "violation_bound"]
+__all__ = ["ViolationBound", "error_bound", "held_out_rows_needed", "violation_bound"]
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,15 @@ class ViolationBound:
     n_violated: int
     n_rows: int
 
+    @property
+    def _percent(self) -> str:
+        return f"{100 * rounded_up(self.upper_bound, 3):.3g}%"
+
     def __str__(self) -> str:
-        # Rounded up, so that the sentence claims no more than the number.
-        digit = 10.0 ** (np.floor(np.log10(100 * self.upper_bound)) - 2)
-        percent = np.ceil(100 * self.upper_bound / digit) * digit
         return (
             f"{self.n_violated:,} of {self.n_rows:,} held-out rows violate "
             f"({100 * self.violation_rate:.3g}%). With {100 * self.confidence:.12g}% confidence, "
-            f"at most {percent:.3g}% of new rows will."
+            f"at most {self._percent} of new rows will."
         )
 
 
@@ -93,6 +96,7 @@ def violation_bound(
 
     See Also
     --------
+    error_bound : The error that a given share of new rows will stay within.
     skeverywhere.inspection.held_out_rows_needed : How many rows a wanted bound takes.
 
     Examples
@@ -107,10 +111,66 @@ def violation_bound(
     (0.0, 0.0099)
     """
     confidence = check_probability("confidence", confidence)
-    violation = row_violations(estimator, X, y, tolerance, constraint)
-    n_violated, n_rows = int(np.count_nonzero(violation)), len(violation)
-    upper_bound = _binomial_bound(n_violated, n_rows, confidence)
-    return ViolationBound(n_violated / n_rows, upper_bound, confidence, n_violated, n_rows)
+    return bound_on_rate(row_violations(estimator, X, y, tolerance, constraint), confidence)
+
+
+def error_bound(
+    estimator: Any, X: Any, y: ArrayLike, coverage: float = 0.99, confidence: float = 0.95
+) -> float:
+    """Return an error that a share of new rows will stay within, with a given confidence.
+
+    It is the smallest held-out error that does so for any model and any distribution: a one-sided
+    tolerance limit. The rows must meet the conditions of :func:`violation_bound`.
+
+    Parameters
+    ----------
+    estimator : estimator
+        Any fitted regressor, or classifier with `predict_proba`. A row's error is its absolute
+        error or its log loss. A constrained estimator's own `side` and `loss` define it instead,
+        as they do for its `tolerance`.
+    X : array-like of shape (n_samples, n_features)
+        Held-out rows, as `estimator` takes them.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets)
+        Their targets.
+    coverage : float, default=0.99
+        The share of new rows to cover, strictly between 0 and 1.
+    confidence : float, default=0.95
+        The probability, over the draw of the held-out rows, that at least that share is covered.
+
+    Returns
+    -------
+    float
+        The bound. With one `side`, it is negative if nearly all errors lie on the other.
+
+    Raises
+    ------
+    ValueError
+        If there are too few rows. It says how many are needed: 299 with the defaults.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.dummy import DummyRegressor
+    >>> from skeverywhere import error_bound
+    >>> zero = DummyRegressor().fit([[0]], [0])
+    >>> error_bound(zero, np.ones((1000, 1)), np.arange(1, 1001))
+    996.0
+    """
+    rate = 1 - check_probability("coverage", coverage)
+    confidence = check_probability("confidence", confidence)
+    if y is None:
+        raise ValueError("Errors compare predictions with targets: pass y.")
+    errors = np.sort(measure(estimator, X, y, None).error)
+    n_rows = len(errors)
+    # The k-th largest error will do as long as k − 1 violations would bound the rate.
+    k = bisect_right(range(n_rows), rate, key=lambda n: _binomial_bound(n, n_rows, confidence))
+    if not k:
+        raise ValueError(
+            f"To cover {100 * coverage:.12g}% of new rows with {100 * confidence:.12g}% confidence "
+            f"takes at least {held_out_rows_needed(rate, confidence):,} held-out rows; got "
+            f"{n_rows:,}. Hold out more, or lower coverage or confidence."
+        )
+    return math.inf if np.isnan(errors[-k]) else float(errors[-k])
 
 
 def held_out_rows_needed(
@@ -163,6 +223,13 @@ def check_probability(name: str, value: float) -> float:
     if check_number(name, value, positive=True) >= 1:
         raise ValueError(f"{name} must be below 1, such as 0.95 for 95%; got {value!r}.")
     return float(value)
+
+
+def bound_on_rate(violation: np.ndarray, confidence: float) -> ViolationBound:
+    """Bound the probability of an entry that is not zero."""
+    n_violated, n_rows = int(np.count_nonzero(violation)), len(violation)
+    upper_bound = _binomial_bound(n_violated, n_rows, confidence)
+    return ViolationBound(n_violated / n_rows, upper_bound, confidence, n_violated, n_rows)
 
 
 def _binomial_bound(n_violated: float, n_rows: int, confidence: float) -> float:

@@ -17,6 +17,14 @@ def short_label(value: Any, digits: int) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
+def steady(limits: tuple[float, float], share: float) -> tuple[float, float]:
+    """Run an axis from zero if its ends agree to a share, where it would magnify rounding."""
+    start, end = limits
+    if abs(end - start) >= share * abs(end):
+        return limits
+    return (0.0, 1.1 * end) if (end > start) == (end > 0) else (1.1 * end, 0.0)
+
+
 class Display:
     """Holds what a plot shows, so that it can be drawn again without computing it."""
 
@@ -31,8 +39,9 @@ class Display:
         self.figure_ = self.ax_.figure
         return self.ax_
 
-    def _legend(self, entries: Mapping[Any, str], **options: Any) -> None:
+    def _legend(self, entries: Mapping[Any, str], title: str = "", **options: Any) -> None:
         # Named afterwards, since a legend may drop labels that start with an underscore.
-        legend = self.ax_.legend(list(entries), ["-"] * len(entries), **options)
+        legend = self.ax_.legend(list(entries), ["-"] * len(entries), title=title, **options)
+        legend.get_title().set(**PLAIN_TEXT)
         for text, label in zip(legend.get_texts(), entries.values(), strict=True):
             text.set(text=label, **PLAIN_TEXT)

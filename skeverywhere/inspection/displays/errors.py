@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skeverywhere._core.checks import check_number
-from skeverywhere._estimators.unwrap import is_constrained, locate
-from skeverywhere.inspection.displays.base import GUIDE_LINE, Display
+from skeverywhere._estimators.unwrap import is_constrained, locate, unwrap
+from skeverywhere.inspection.displays.base import GUIDE_LINE, PLAIN_TEXT, Display, steady
+from skeverywhere.inspection.wording import quantity
 from skeverywhere.metrics._rows import measure
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class ErrorDistributionDisplay(Display):
         Each row's error, by the names of the model and the split.
     tolerances : dict of {(str, str): float or ndarray}
         The tolerance of those rows.
+    noun, unit : str, default="Error" and ""
+        What the axis shows. For a constraint, they give its name and the unit of what it bounds.
 
     Attributes
     ----------
@@ -52,11 +55,20 @@ class ErrorDistributionDisplay(Display):
     'Error'
     """
 
+    noun, unit = "Error", ""  # For old pickles.
+
     def __init__(
-        self, errors: Mapping[Curve, np.ndarray], tolerances: Mapping[Curve, ArrayLike]
+        self,
+        errors: Mapping[Curve, np.ndarray],
+        tolerances: Mapping[Curve, ArrayLike],
+        *,
+        noun: str = "Error",
+        unit: str = "",
     ) -> None:
         self.errors = errors
         self.tolerances = tolerances
+        self.noun = noun
+        self.unit = unit
 
     @classmethod
     def from_estimator(
@@ -142,7 +154,10 @@ class ErrorDistributionDisplay(Display):
                 tolerances[name, split] = (
                     own.get(name, next(iter(own.values()))) if tolerance is None else tolerance
                 )
-        return cls(errors, tolerances).plot(ax)
+        if constraint is None:
+            return cls(errors, tolerances).plot(ax)
+        noun, unit = quantity(unwrap(next(iter(estimators.values()))).result, constraint)
+        return cls(errors, tolerances, noun=f"{constraint}: {noun}", unit=unit).plot(ax)
 
     def plot(self, ax: "Axes | None" = None) -> Self:
         """Draw the curves.
@@ -159,6 +174,7 @@ class ErrorDistributionDisplay(Display):
         """
         ax = self._open(ax)
         bounds = np.unique(np.concatenate([np.ravel(t) for t in self.tolerances.values()]))
+        bounds = bounds[np.isfinite(bounds)]
         offset = bounds[0] if len(bounds) == 1 else 0.0
         models, splits = (list(dict.fromkeys(names)) for names in zip(*self.errors, strict=True))
         self.lines_, labels = {}, {}
@@ -178,7 +194,9 @@ class ErrorDistributionDisplay(Display):
             self.lines_[model, split] = line
             labels[line] = f"{name}{': ' if name else ''}{np.mean(excess > 0):.1%} violate"
         labels[ax.axvline(offset, **GUIDE_LINE)] = "tolerance"
-        ax.set_xlabel("Error" if len(bounds) == 1 else "Error less tolerance")
+        noun = self.noun if len(bounds) == 1 else f"{self.noun} less tolerance"
+        ax.set_xlabel(", ".join(filter(None, (noun, self.unit))), **PLAIN_TEXT)
+        ax.set_xlim(steady(ax.get_xlim(), 0.01), auto=None)
         ax.set_ylabel("Share of rows at or below")
         self._legend(labels, loc="lower right")
         return self

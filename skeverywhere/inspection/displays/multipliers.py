@@ -28,6 +28,8 @@ class MultiplierDisplay(Display):
     table : DataFrame
         The result of :func:`group_summary`, of which the first 20 groups are drawn. Or that of
         :func:`row_report`, whose index gives the horizontal axis.
+    constraint : str, default=None
+        The name of the constraint that the table is about, for the labels.
 
     Attributes
     ----------
@@ -49,8 +51,11 @@ class MultiplierDisplay(Display):
     'bmi'
     """
 
-    def __init__(self, table: "pandas.DataFrame") -> None:
+    constraint: str | None = None  # For old pickles.
+
+    def __init__(self, table: "pandas.DataFrame", *, constraint: str | None = None) -> None:
         self.table = table
+        self.constraint = constraint
 
     @classmethod
     def from_estimator(
@@ -90,14 +95,14 @@ class MultiplierDisplay(Display):
             if feature is not None:
                 raise ValueError("Pass groups for bars or feature for points, not both.")
             summary = group_summary(estimator, X, y, groups=groups, constraint=constraint)
-            return cls(summary).plot(ax)
+            return cls(summary, constraint=constraint).plot(ax)
         report = row_report(estimator, X, y, constraint=constraint).reset_index(drop=True)
         if feature is None:
-            return cls(report.rename_axis("Training row")).plot(ax)
+            return cls(report.rename_axis("Training row"), constraint=constraint).plot(ax)
         values = per_row_values(feature, X, len(report), "feature").infer_objects()
         if values.dtype.kind not in "biufM":
             raise ValueError("feature must hold numbers or dates. Pass categories as groups=.")
-        return cls(report.set_index(values)).plot(ax)
+        return cls(report.set_index(values), constraint=constraint).plot(ax)
 
     def plot(self, ax: "Axes | None" = None) -> Self:
         """Draw the points or the bars.
@@ -124,7 +129,7 @@ class MultiplierDisplay(Display):
             points = ax.scatter(rows.index, rows["multiplier"], **STATE_STYLES[state])
             self.artists_[state], labels[points] = points, f"{state} ({len(rows):,})"
         ax.set_xlabel(name, **PLAIN_TEXT)
-        ax.set_ylabel("Multiplier")
+        ax.set_ylabel(self._named("Multiplier"), **PLAIN_TEXT)
         self._legend(labels, ncols=3, **ABOVE)
 
     def _draw_groups(self, ax: "Axes", name: str) -> None:
@@ -139,4 +144,8 @@ class MultiplierDisplay(Display):
             name += f" (the first {len(shown)} of {len(self.table):,})"
         ax.set_ylabel(name, **PLAIN_TEXT)
         ax.set_xlabel("Share")
-        self._legend({rows[0]: "of the rows", duals[0]: "of the multipliers"}, ncols=2, **ABOVE)
+        labels = {rows[0]: "of the rows", duals[0]: self._named("of the multipliers")}
+        self._legend(labels, ncols=2, **ABOVE)
+
+    def _named(self, text: str) -> str:
+        return text if self.constraint is None else f"{text} of {self.constraint}"

@@ -14,7 +14,9 @@ from skeverywhere.inspection.displays.base import (
     PLAIN_TEXT,
     Display,
     short_label,
+    steady,
 )
+from skeverywhere.inspection.wording import described
 from skeverywhere.requirements import Bounded, Requirement
 from skeverywhere.verification import Subject, subject_of, verify
 
@@ -46,6 +48,8 @@ class RequirementDisplay(Display):
         The name of each position in `grid`.
     limits : sequence of float, default=()
         Heights to draw guide lines at.
+    title : str, default=""
+        The requirement and its verdict, to stand over the legend.
 
     Attributes
     ----------
@@ -83,6 +87,7 @@ class RequirementDisplay(Display):
         ylabel: str = "",
         categories: tuple[Any, ...] | None = None,
         limits: tuple[float, ...] = (),
+        title: str = "",
     ) -> None:
         self.grid = grid
         self.curves = curves
@@ -92,6 +97,7 @@ class RequirementDisplay(Display):
         self.ylabel = ylabel
         self.categories = categories
         self.limits = limits
+        self.title = title
 
     @classmethod
     def from_estimator(
@@ -154,11 +160,18 @@ class RequirementDisplay(Display):
             points, multipliers = subject.domain.points(verdict.rows), None
         else:
             points, multipliers = _binding(subject.domain, result)
-        return cls._through(subject, j, points, multipliers).plot(ax)
+        name = f"{constraint}: " if isinstance(constraint, str) else ""
+        title = f"{name}{described(requirement)}, {verdict.status}"
+        return cls._through(subject, j, points, multipliers, title).plot(ax)
 
     @classmethod
     def _through(
-        cls, subject: Subject, j: int, points: np.ndarray, multipliers: np.ndarray | None
+        cls,
+        subject: Subject,
+        j: int,
+        points: np.ndarray,
+        multipliers: np.ndarray | None,
+        title: str,
     ) -> Self:
         domain, axis = subject.domain, subject.domain.axes[j]
         if np.isnan(points[:, j]).any():
@@ -185,6 +198,7 @@ class RequirementDisplay(Display):
             ylabel=_quantity(subject),
             categories=axis.allowed or None,
             limits=tuple(filter(np.isfinite, limits)),
+            title=title,
         )
 
     def plot(self, ax: "Axes | None" = None) -> Self:
@@ -218,7 +232,9 @@ class RequirementDisplay(Display):
             ax.set_xticks(self.grid, [short_label(c, 6) for c in self.categories], **PLAIN_TEXT)
         ax.set_xlabel(self.xlabel, **PLAIN_TEXT)
         ax.set_ylabel(self.ylabel, **PLAIN_TEXT)
-        self._legend(entries, ncols=3, **ABOVE)
+        if self.multipliers is not None:  # A counterexample must stay in sight, however small.
+            ax.set_ylim(steady(ax.get_ylim(), 1e-6), auto=None)
+        self._legend(entries, self.title, ncols=3, **ABOVE)
         return self
 
 
