@@ -92,6 +92,18 @@ def test_a_verdict_stays_with_the_requirement_that_was_fitted():
     assert table.loc["cap", ["asks", "verdict"]].tolist() == ["Bounded(upper=3)", "proved"]
 
 
+def test_a_surrogate_keeps_its_requirement_when_its_function_is_dropped():
+    def simulator(rows):  # A local function cannot be pickled.
+        return np.exp(rows["a"])
+
+    model = sk.approximate(simulator, sk.Box({"a": (0, 1)}), 1e-3)
+    model = pickle.loads(pickle.dumps(model.set_params(constraints=None)))
+    row = audit(model, X_test[["a"]], simulator(X_test)).to_frame().loc["function"]
+    assert row.asks == "Approximates(function='simulator', tolerance=0.001)"
+    assert row.verdict == "searched"
+    assert abs(model.predict(X_test[["a"]]) - simulator(X_test)).max() <= row.worst <= 1e-3
+
+
 @pytest.mark.parametrize("table", [pd.DataFrame, np.asarray, lambda X: pl.DataFrame(dict(X))])
 def test_a_refutation_shows_rows_that_reproduce_it(table):
     model = regressor(cap=sk.Bounded(upper=3)).fit(table(X), y)
@@ -121,6 +133,11 @@ def test_a_classifier_in_a_pipeline():
     assert report.to_frame().loc["tolerance", "test_violated"] == (true < 0.25).sum() > 0
     assert "a probability of at least 0.25 on the true class" in text(report)
     assert "pipeline's last step" in text(report)
+
+
+def test_a_cross_validated_model_reports_the_gamma_that_it_chose():
+    model = sk.PointwiseConstrainedRegressorCV(0.3, [1, 9], cv=2).fit(X, y)
+    assert audit(model, X_test, y_test).to_frame().loc["tolerance", "gamma"] == model.gamma_
 
 
 def test_a_model_without_requirements_claims_none():

@@ -92,7 +92,7 @@ STEP = Shift("_a", 0.01)
         ),
         (RequiredCases(X[:1], [True], 0.5), True, "log loss, in nats"),
         (RequiredCases(X[:1], [True], margin=1), True, "lead of the best wrong class, in logits"),
-        (CustomConstraint(height, 900), False, "value of height, in its own units"),
+        (CustomConstraint(height, 900), False, "value of height(...), in its own units"),
     ],
 )
 def test_a_constraint_s_axis_has_its_name_and_unit(constraint, is_classifier, label):

@@ -238,7 +238,6 @@ def curve(rows):
     return np.exp(3 * rows[:, 0])
 
 
-@pytest.mark.skipif(not hasattr(sk, "Approximates"), reason="needs Approximates")
 @pytest.mark.parametrize("kind", [float, sk.Relative])
 def test_it_warns_where_an_approximation_leaves_no_room(kind, compiled):
     def fit(size):
@@ -253,7 +252,6 @@ def test_it_warns_where_an_approximation_leaves_no_room(kind, compiled):
         assert (abs(compiled(export_c(tight), GRID) - CURVE) > 1e-7 * scale).any()
 
 
-@pytest.mark.skipif(not hasattr(sk, "Approximates"), reason="needs Approximates")
 @pytest.mark.parametrize("tolerance", ["smallest", sk.Relative("smallest")])
 def test_an_approximation_that_names_no_number_has_no_bound_to_break(tolerance):
     model = regressor(model=Polynomial(3), constraints={"f": sk.Approximates(curve, tolerance)})

@@ -13,8 +13,8 @@ from skeverywhere.export.formulas import SplineSum
 from skeverywhere.export.inputs import Columns
 from skeverywhere.export.program import Program, exportable, link_of
 from skeverywhere.export.syntax import quoted
-from skeverywhere.requirements import Bounded
-from skeverywhere.tolerances import Relative
+from skeverywhere.requirements import Approximates, Bounded, Requirement
+from skeverywhere.tolerances import is_smallest
 
 FEWEST_POINTS, MOST_POINTS, MOST_ENTRIES = 2000, 100_000, 10_000_000
 SAFETY = 2  # Other points, and fused multiply-adds, may round worse than any that was measured.
@@ -103,7 +103,7 @@ def endangered(result: Result, rounding: Rounding) -> Iterator[str]:
             yield quoted(name)
 
 
-def _keeps(requirement: Any, worst: float, rounding: Rounding, result: Result) -> bool:
+def _keeps(requirement: Requirement, worst: float, rounding: Rounding, result: Result) -> bool:
     """Say whether a requirement on the domain has room for rounding, if it bounds values."""
     if isinstance(requirement, Bounded):
         lower, upper = requirement._range()
@@ -112,8 +112,8 @@ def _keeps(requirement: Any, worst: float, rounding: Rounding, result: Result) -
         least, most = link_of(result).in_numpy(np.array([-np.inf, np.inf]))
         rooms = [found - lower] * int(lower > least) + [upper - found] * int(upper < most)
         return bool((rounding.allowance <= np.array(rooms)).all())
-    tolerance = getattr(requirement, "tolerance", None)  # That of Approximates.
-    if (size := getattr(tolerance, "fraction", tolerance)) in (None, "smallest"):
-        return True
-    bounds = tolerance(None, rounding.values) if isinstance(tolerance, Relative) else size
-    return bool((SAFETY * rounding.errors <= (1 - worst / size) * bounds).all())
+    if isinstance(requirement, Approximates) and not is_smallest(requirement.tolerance):
+        limit = getattr(requirement.tolerance, "fraction", requirement.tolerance)
+        room = (limit - worst) * requirement._scales(rounding.values)
+        return bool((SAFETY * rounding.errors <= room).all())
+    return True

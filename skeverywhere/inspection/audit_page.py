@@ -22,11 +22,6 @@ COLUMNS = (
     *("test_rows", "test_violated", "test_rate", "test_upper_bound", "verdict", "worst"),
 )
 ABSENT = "-"
-ASSUMPTION = (
-    "Each statement on new rows holds with {:.12g}% confidence on its own, if the held-out rows "
-    "are independent draws from the distribution of future rows, and played no part in fitting or "
-    "choosing the model."
-)
 STYLE = f"""
 .sk-audit {{font-family: system-ui, sans-serif; line-height: 1.4; max-width: 64em}}
 .sk-audit table {{border-collapse: collapse; table-layout: auto; width: 100%}}
@@ -125,7 +120,6 @@ class Audit:
     """
 
     _subject: str
-    _confidence: float
     _entries: tuple[Entry, ...]
     _notes: tuple[str, ...]
 
@@ -159,10 +153,6 @@ class Audit:
         )
         return page.encode("ascii", "xmlcharrefreplace").decode()
 
-    def _all_notes(self) -> list[str]:
-        empty = ["The model was fitted under no requirement."] * (not self._entries)
-        return [*empty, *self._notes, ASSUMPTION.format(100 * self._confidence)]
-
     def __repr__(self) -> str:
         rows = [HEADINGS, *((e.name, *(text for text, _ in e.cells())) for e in self._entries)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -171,7 +161,7 @@ class Audit:
             _wrapped(" ".join([f"{entry.name}:", entry.details(), *entry.counterexample()]))
             for entry in self._entries
         ]
-        blocks = [_wrapped(self._subject)], table, details, map(_wrapped, self._all_notes())
+        blocks = [_wrapped(self._subject)], table, details, map(_wrapped, self._notes)
         return "\n\n".join(filter(None, map("\n".join, blocks)))
 
     def _repr_html_(self) -> str:
@@ -181,7 +171,7 @@ class Audit:
             f'<div class="sk-audit tex2jax_ignore mathjax_ignore"><style>{STYLE}</style>\n'
             f"<h2>Model audit</h2>{_tags('p', [self._subject])}\n"
             f"<table><thead><tr>{_tags('th', HEADINGS)}</tr></thead>\n{bodies}</table>\n"
-            f"<ul>{_tags('li', self._all_notes())}</ul></div>"
+            f"<ul>{_tags('li', self._notes)}</ul></div>"
         )
 
 

@@ -24,6 +24,11 @@ from skeverywhere.inspection.wording import described, quantity
 __all__ = ["audit"]
 
 COVERAGE = 0.99
+ASSUMPTION = (
+    "Each statement on new rows holds with {:.12g}% confidence on its own, if the held-out rows "
+    "are independent draws from the distribution of future rows, and played no part in fitting or "
+    "choosing the model."
+)
 SAME_SIZE = (
     "Caution: the fit had just as many rows as these. If they are the same rows, nothing said "
     "here about new rows is valid."
@@ -80,15 +85,15 @@ def audit(estimator: Any, X: Any, y: ArrayLike, *, confidence: float = 0.95) -> 
         Entry(name, described(requirements[name]), math.inf, verdict=verdict)
         for name, verdict in certificate.verdicts.items()
     ]
-    notes = [SAME_SIZE] * (n_rows == len(result.violation))
+    notes = ["The model was fitted under no requirement."] * (not entries)
+    notes += [ASSUMPTION.format(100 * confidence), *[SAME_SIZE] * (n_rows == len(result.violation))]
     notes += [_on_errors(fit, y, n_rows, confidence), *_on_domain(fit, confidence)]
     notes += [PIPELINE] * bool(locate(estimator)[0] and result.by_constraint)
     notes += [f"Training {certificate._outcome()}.", *certificate._remarks]
-    subject = (
-        f"{type(fit.estimator).__name__} with the model {described(result.encoder.model)}, on "
-        f"{n_rows:,} held-out rows, by skeverywhere {import_module('skeverywhere').__version__}."
-    )
-    return Audit(subject, confidence, tuple(entries), tuple(notes))
+    notes += [f"This audit was made by skeverywhere {import_module('skeverywhere').__version__}."]
+    model = described(getattr(result.encoder.model, "estimator", result.encoder.model))
+    subject = f"{type(fit.estimator).__name__} with the model {model}, on {n_rows:,} held-out rows."
+    return Audit(subject, tuple(entries), tuple(notes))
 
 
 def _on_rows(fit: Fit, y: ArrayLike, check: Check, confidence: float) -> Entry:

@@ -56,7 +56,7 @@ def _error(task: Task, loss: RowLoss) -> Quantity:
         return Quantity(f"value of {described(loss.function)}", "in its own units")
     if task.is_classification:
         return Quantity("log loss", "in nats")
-    noun = "norm of the errors" if task.n_outputs > 1 else SIDES[getattr(loss, "side", "both")]
+    noun = "error's norm" if task.n_outputs > 1 else SIDES[getattr(loss, "side", "both")]
     return Quantity(noun, TARGET_UNITS)
 
 
@@ -74,6 +74,6 @@ def described(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(described, value))}]"
     if callable(value) and not isinstance(value, BaseEstimator):
-        return getattr(value, "__name__", type(value).__name__)
+        return f"{getattr(value, '__name__', type(value).__name__)}(...)"
     text = repr(value.item() if isinstance(value, np.generic) else value)
     return " ".join(map(str.strip, text.splitlines()))
