@@ -15,7 +15,8 @@ from skeverywhere.constraints import (
     RequiredCases,
 )
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.inspection import violation_bound
+from skeverywhere.export import export_c
+from skeverywhere.inspection import audit, error_bound, violation_bound
 from skeverywhere.losses import Huber
 from skeverywhere.model_selection import (
     PointwiseConstrainedClassifierCV,
@@ -84,6 +85,9 @@ __all__ = [
     "TotalVariation",
     "Verdict",
     "approximate",
+    "audit",
+    "error_bound",
+    "export_c",
     "gamma_path",
     "inspection",
     "metrics",

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,8 @@ def approximate(
     if result.warning:
         warnings.warn(result.warning, ConvergenceWarning, stacklevel=2)
     named = {NAME: Approximates(function, result.rule), **(constraints or {})}
+    records = {**(result.requirements or {}), NAME: named[NAME]._record()}
+    estimator._publish(replace(result, requirements=records))
     return estimator.set_params(tolerance=result.rule, constraints=named)
 
 

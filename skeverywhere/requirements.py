@@ -66,6 +66,10 @@ class Requirement(Configurable, ABC):
         """Return how far the user's limit moves for a unit of the claim's."""
         return 1.0
 
+    def _record(self) -> Self:
+        """Return what a result keeps of it, to say what its verdict is about."""
+        return self
+
     def _axis(self, domain: Domain) -> int:
         j = domain.axis(self.column)
         if not domain.axes[j].ordered:
@@ -385,6 +389,11 @@ class Approximates(Requirement):
     def __sklearn_clone__(self) -> Self:
         """Share the function, which may hold a whole simulator."""
         return type(self)(self.function, clone(self.tolerance, safe=False))
+
+    def _record(self) -> Self:
+        """Keep only the function's name, so that a model can be stored without it."""
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return clone(self).set_params(function=name)
 
 
 def _inner_logit(probability: float, inwards: int) -> float:

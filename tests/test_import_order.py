@@ -20,7 +20,7 @@ LAYERS = [
     ["domains"],
     ["_estimators"],
     ["approximation", "metrics", "verification"],
-    ["model_selection"],
+    ["export", "model_selection"],
     ["inspection"],
     ["__init__"],
 ]

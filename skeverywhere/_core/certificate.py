@@ -20,6 +20,7 @@ class Check(NamedTuple):
     n_violated: int
     max_violation: float
     n_saturated: int
+    room: float = math.nan  # Of a hard requirement: the least that a row has to spare.
 
     @property
     def title(self) -> str:
@@ -128,19 +129,20 @@ class Certificate:
     def __hash__(self) -> int:
         return hash((self.status, self._checks))
 
-    def _lines(self) -> list[str]:
-        verdict = "Every row meets" if not self.n_violated else "Not every row meets"
+    def _outcome(self) -> str:
         outcome = f"status: {self.status}; objective {self.primal:.6g}, "
         if math.isfinite(self.gap):
-            outcome += f"at most {max(self.gap, 0.0):.1e} above the best possible"
-        else:
-            outcome += f"complementarity {self.complementarity:.1e}, optimality not proved"
+            return outcome + f"at most {max(self.gap, 0.0):.1e} above the best possible"
+        return outcome + f"complementarity {self.complementarity:.1e}, optimality not proved"
+
+    def _lines(self) -> list[str]:
+        verdict = "Every row meets" if not self.n_violated else "Not every row meets"
         verdict += f" its tolerance{self._note}."
         checks = [*map(str, self._checks)]
         checks += [f"constraint {name!r}: {found}" for name, found in self.verdicts.items()]
         # Requirements on the domain alone say nothing about tolerances.
         head = [verdict] if self._checks or not self.verdicts else []
-        return [*head, *checks, outcome, *self._remarks]
+        return [*head, *checks, self._outcome(), *self._remarks]
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())

@@ -19,6 +19,7 @@ from skeverywhere._core.problem import (
     Outputs,
     Problem,
     Solution,
+    Term,
 )
 from skeverywhere._core.rows import Rows
 
@@ -44,7 +45,7 @@ def certify(
 ) -> Certificate:
     """Judge a solution, given its outputs and the violations of each term."""
     owners = dict.fromkeys(key[0] for key in violation if problem.terms[key].tolerance is not None)
-    checks = tuple(_check(owner, problem, solution, violation) for owner in owners)
+    checks = tuple(_check(owner, problem, solution, outputs, violation) for owner in owners)
     cost, complementarity = cost_and_complementarity(problem, outputs, solution.multipliers)
     primal, dual = cost + penalty(problem, solution.function), solution.bound
     note = _meaning_of_tolerance(problem)
@@ -79,7 +80,11 @@ def certify(
 
 
 def _check(
-    owner: str, problem: Problem, solution: Solution, violation: Mapping[Key, np.ndarray]
+    owner: str,
+    problem: Problem,
+    solution: Solution,
+    outputs: Outputs,
+    violation: Mapping[Key, np.ndarray],
 ) -> Check:
     terms = {key: term for key, term in problem.terms.items() if key[0] == owner}
     worst = np.maximum.reduce([violation[key] for key in terms])
@@ -88,15 +93,22 @@ def _check(
         for key, term in terms.items()
         if term.constrained and key in solution.multipliers
     )
-    group = problem.group
+    group, hard = problem.group, [term for term in terms.values() if term.hard]
     return Check(
         name=None if owner == ERROR_BOUND else owner,
-        hard=any(term.hard for term in terms.values()),
+        hard=bool(hard),
         n_rows=int(group.total(len(worst))),
         n_violated=int(group.total(int(np.count_nonzero(worst)))),
         max_violation=group.largest(float(worst.max())),
         n_saturated=int(group.total(n_saturated)),
+        room=-group.largest(max(_excess(term, outputs) for term in hard)) if hard else math.nan,
     )
+
+
+def _excess(term: Term, outputs: Outputs) -> float:
+    """Return the largest error less its tolerance."""
+    assert term.tolerance is not None
+    return (term.loss.error(term.combine(outputs), term.target) - term.tolerance).max().item()
 
 
 def _rounding(

@@ -154,6 +154,7 @@ class Fitter:
             n_iter=max(solution.n_iter, 1),
             device=str(self._configure(problem)[1].device),
             resume=(data.fingerprint(), multipliers) if self.spec.resumable else None,
+            requirements={name: each._record() for name, each in self.spec.requirements.items()},
         )
 
     def add_rows(self, name: str, X: Table, y: Table = None) -> None:

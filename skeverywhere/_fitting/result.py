@@ -18,6 +18,7 @@ from skeverywhere._core.sample import Sample, check_lengths, equal_weights
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere.constraints import Constraint
+from skeverywhere.requirements import Requirement
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance
 
 
@@ -113,3 +114,4 @@ class Result(Predictor):
     device: str
     resume: tuple[str, Mapping[Key, np.ndarray]] | None  # A digest of rows, and their multipliers.
     warning: str = ""  # Why it did not converge.
+    requirements: Mapping[str, Requirement] | None = None  # Those that the verdicts are about.
