@@ -61,14 +61,14 @@ def approximate(
         The values of every column.
     tolerance : float, Relative or "smallest"
         The largest acceptable error. With a `model`, "smallest" and ``Relative("smallest")`` come
-        within 1% of the least that it can reach.
+        within 1% of the least that it can reach, or else warn of how near they came.
     model : Polynomial, Spline, Kernel, MLP or a name of one, default=None
         None finds the lowest degree of :class:`Polynomial` that will do, up to 40 and 1,500 terms.
     constraints : dict, default=None
         Further requirements, such as :class:`Increasing`, by name.
     max_evaluations : int, default=None
         The most rows to pass to `function`, at least 16. A quarter is kept for checking the final
-        model. None allows what the searches ask for: about 10,000 for each column.
+        model. None allows what the searches ask for: 5,000 to 25,000 for each column.
     random_state : int, RandomState or None, default=0
         The seed of the points, and of the model.
 

@@ -122,6 +122,8 @@ def test_parameters_are_kept_and_newer_ones_take_their_defaults(name, load):
     assert repr(load(name).get_params()) == repr(FRESH[name].get_params())
 
 
+# One of the stored fits has four kernel components, which its invariance does flatten.
+@pytest.mark.filterwarnings("ignore:The hard constraints have flattened")
 @pytest.mark.parametrize("name", FITS)
 def test_fits_refit(name):
     model, recorded = quick_fit(stored(name), *DATA[name]), RECORDED[name]

@@ -2,7 +2,7 @@
 Functions to approximate
 ========================
 
-The test functions of the approximation benchmark, each with its box.
+The test functions of the approximation benchmark, each with the ranges of its columns.
 """
 
 import numpy as np
@@ -10,25 +10,19 @@ from numpy.polynomial.polynomial import polyval
 from scipy.optimize import elementwise
 from scipy.special import ndtr
 
-from skeverywhere import Box
-
-BOREHOLE = Box(
-    {
-        0: (0.05, 0.15),
-        1: (100, 50_000),
-        2: (63_070, 115_600),
-        3: (990, 1110),
-        4: (63.1, 116),
-        5: (700, 820),
-        6: (1120, 1680),
-        7: (9855, 12_045),
-    }
-)
-OTL_CIRCUIT = Box(
-    {0: (50, 150), 1: (25, 70), 2: (0.5, 3), 3: (1.2, 2.5), 4: (0.25, 1.2), 5: (50, 300)}
-)
-CALL = Box({"strike": (60, 140), "volatility": (0.1, 0.5)})
-TYPE_K = Box({0: (0, 20.644)})  # In mV, from 0 to 500 °C.
+BOREHOLE = {
+    0: (0.05, 0.15),
+    1: (100, 50_000),
+    2: (63_070, 115_600),
+    3: (990, 1110),
+    4: (63.1, 116),
+    5: (700, 820),
+    6: (1120, 1680),
+    7: (9855, 12_045),
+}
+OTL_CIRCUIT = {0: (50, 150), 1: (25, 70), 2: (0.5, 3), 3: (1.2, 2.5), 4: (0.25, 1.2), 5: (50, 300)}
+CALL = {"strike": (60, 140), "volatility": (0.1, 0.5)}
+TYPE_K = {0: (0, 20.644)}  # In mV, from 0 to 500 °C.
 # Both polynomials are from NIST Monograph 175, lowest power first.
 TYPE_K_REFERENCE = [
     -0.176004136860e-1,

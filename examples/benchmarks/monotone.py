@@ -216,17 +216,6 @@ def summary(results):
         }
 
 
-def print_table(title, rows):
-    """Print dicts as a reStructuredText table."""
-    cells = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    rule = ["=" * width for width in widths]
-    print(f".. table:: {title}\n")
-    for line in rule, cells[0], rule, *cells[1:], rule:
-        print("   " + "  ".join(map(str.ljust, line, widths)).rstrip())
-    print()
-
-
 def main():
     parser = argparse.ArgumentParser(description="Compare monotone models on real tables.")
     parser.add_argument("data", type=Path, help="the folder of NAME.csv.gz files")
@@ -257,11 +246,11 @@ def main():
         times.append(race(name, X, y) if train is None else race(name, X[train], y[train]))
 
     if published:
-        print_table("The published splits", list(summary(published)))
+        tables.print_table("The published splits", list(summary(published)))
     if repeated:
         title = f"{args.splits} random splits, 80% for training: mean ± standard error"
-        print_table(title, list(summary(repeated)))
-    print_table("The time of an additive fit", times)
+        tables.print_table(title, list(summary(repeated)))
+    tables.print_table("The time of an additive fit", times)
 
 
 if __name__ == "__main__":

@@ -71,3 +71,14 @@ def encoder():
         (StandardScaler(), make_column_selector(dtype_include="number")),
         (one_hot, make_column_selector(dtype_exclude="number")),
     )
+
+
+def print_table(title, rows):
+    """Print dicts as a reStructuredText table."""
+    cells = [list(rows[0]), *(list(map(str, row.values())) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    rule = ["=" * width for width in widths]
+    print(f".. table:: {title}\n")
+    for line in rule, cells[0], rule, *cells[1:], rule:
+        print("   " + "  ".join(map(str.ljust, line, widths)).rstrip())
+    print()

@@ -29,11 +29,11 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
 
     Parameters
     ----------
-    tolerance : float, "auto", None, dict or callable, default="auto"
+    tolerance : float, "auto", "smallest", None, dict or callable, default="auto"
         The largest acceptable log loss, in nats: `-log(p)` asks for a probability of at least p on
-        the true class. "auto" is a quantile of an ordinary fit's losses, and None sets no bound.
-        A dict gives one tolerance per class, and a callable `(X, y)` one per row; `np.inf` leaves
-        rows free.
+        the true class. "auto" is a quantile of an ordinary fit's losses, "smallest" is just above
+        :func:`smallest_tolerance`, and None sets no bound. A dict gives one tolerance per class,
+        and a callable `(X, y)` one per row; `np.inf` leaves rows free.
     {gamma}
     {model}
     loss : "log_loss" or callable, default="log_loss"

@@ -33,10 +33,11 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
 
     Parameters
     ----------
-    tolerance : float, "auto", None, Relative or callable, default="auto"
+    tolerance : float, "auto", "smallest", None, Relative or callable, default="auto"
         The largest acceptable ``|y − prediction|``, in the target's units; with several targets,
-        the norm of the errors. "auto" is a quantile of an ordinary fit's errors, and None sets no
-        bound. A callable `(X, y)` returns one tolerance per row, where `np.inf` leaves a row free.
+        the norm of the errors. "auto" is a quantile of an ordinary fit's errors. "smallest" is
+        just above :func:`smallest_tolerance`, and with `gamma=np.inf` gives the minimax fit. None
+        sets no bound. A callable `(X, y)` returns one per row, where `np.inf` leaves a row free.
     {gamma}
     side : {"both", "over", "under"}, default="both"
         "over" bounds only `prediction − y`, and "under" only `y − prediction`.

@@ -15,16 +15,16 @@ SEPARATING_TRIAL = 0.5
 def trials(task: Task, shape: float | np.ndarray, *, separates: bool = False) -> list[float]:
     """Return falling factors on tolerances of this shape."""
     largest = float(np.max(shape, where=np.isfinite(shape), initial=0.0)) or 1.0
-    floor = _rounding(task) / task.spread
+    floor = rounding(task) / task.spread
     sizes = [SEPARATING_TRIAL] if separates else [*(t for t in TRIALS if t > floor), floor]
     return [size * task.spread / largest for size in sizes]
 
 
 def just_above(least: float, task: Task, shape: float | np.ndarray, room: float) -> float:
     """Return a factor that leaves this share of room above the least, and room for rounding."""
-    rounding = _rounding(task) / (float(np.min(shape)) or 1.0)
-    return (1 + room) * least + rounding / 20 if least else 2 * rounding
+    noise = rounding(task) / (float(np.min(shape)) or 1.0)
+    return (1 + room) * least + noise / 60 if least else 2 * noise
 
 
-def _rounding(task: Task) -> float:
+def rounding(task: Task) -> float:
     return ROUNDING_LEVEL * float(task.spread + np.abs(task.baseline).max())

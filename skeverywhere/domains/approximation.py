@@ -42,20 +42,22 @@ class Approximation(Imposition):
         super().__init__(name, ERROR, domain, task)
         self.requirement, self._task, self._encode = requirement, task, encode
         self.set_limit(requirement._range()[1], MARGIN)
-        self._n_axes = min(max(int((domain.high > domain.low).sum()), 1), 16)
+        self.n_axes = min(max(int((domain.high > domain.low).sum()), 1), 16)
         if isinstance(requirement.function, Evaluations):
             self.evaluations = requirement.function
         else:
             rng = np.random.default_rng(0)
             self.evaluations = Evaluations(requirement.function, domain, math.inf, rng)
-            self.evaluations.design(DESIGN * self._n_axes)
-        self._light = int(min(LIGHT_SEARCH * self._n_axes, max(self.evaluations.budget / 16, 4)))
-        self._strong = int(min(STRONG_SEARCH * self._n_axes, self.evaluations.budget / 4))
+            self.evaluations.design(DESIGN * self.n_axes)
+        self._light = int(min(LIGHT_SEARCH * self.n_axes, max(self.evaluations.budget / 16, 4)))
+        self._strong = int(min(STRONG_SEARCH * self.n_axes, self.evaluations.budget / 4))
         self._imposed = np.empty(0, dtype=int)
         self._add_points(np.arange(len(self.evaluations))[:: len(self.evaluations) // 5000 + 1])
 
-    def set_limit(self, limit: float, margin: float) -> None:
-        self.claim, self._size, self._margin = ERROR._replace(limit=limit), limit, margin
+    def set_limit(self, limit: float, margin: float, slack: float = 0.0) -> None:
+        """Aim a share `margin` inside the limit, give or take `slack` in the target's units."""
+        self.claim, self._size = ERROR._replace(limit=limit), limit
+        self._margin, self._slack = margin, slack
 
     def narrow(self) -> None:
         self._margin = self._margin / 4 if self._margin > 1e-6 else 0.0
@@ -69,9 +71,9 @@ class Approximation(Imposition):
         """Whether just enough is left for a verdict, which is then on a model that is final."""
         return len(self.evaluations) + self._light + self._strong > self.evaluations.budget
 
-    def band(self, limit: float) -> Term:
+    def band(self, limit: float, slack: float = 0.0) -> Term:
         """Return the bound on the imposed points at a tolerance, in terms of the outputs."""
-        centres, radii = self.evaluations.values[self._imposed], limit * self.scales
+        centres, radii = self.evaluations.values[self._imposed], limit * self.scales + slack
         if self._task.is_classification:
             ends = np.clip([centres - radii, centres + radii], 0, 1)
             low, high = logit(ends).clip(-FAR_OUTPUT, FAR_OUTPUT)
@@ -84,7 +86,7 @@ class Approximation(Imposition):
         return float(np.max(np.abs(outputs - self.evaluations.values[self._imposed]) / self.scales))
 
     def terms(self, *, bare: bool) -> Iterator[tuple[Hashable, Term]]:
-        yield BAND, self.band(self.claim.limit if bare else self.aim)
+        yield BAND, self.band(self.claim.limit) if bare else self.band(self.aim, self._slack)
 
     def prices(self, shape: Hashable, multipliers: np.ndarray) -> np.ndarray:
         narrow, wide = self.band(self.aim), self.band(1.001 * self.aim)

@@ -10,7 +10,7 @@ from skeverywhere._fitting.compilation import blaming
 from skeverywhere._fitting.fitter import Callback, Request, Solved
 from skeverywhere._fitting.reporting import NOT_EXACT
 from skeverywhere._fitting.result import Result
-from skeverywhere._fitting.smallest import just_above, trials
+from skeverywhere._fitting.smallest import just_above, rounding, trials
 from skeverywhere._fitting.spec import Spec
 from skeverywhere.domains.approximation import BAND, Approximation
 from skeverywhere.domains.exchange import ExchangeFitter
@@ -20,6 +20,8 @@ from skeverywhere.tolerances import Relative, evaluate_tolerance, is_smallest, s
 
 # Above the least tolerance. In many columns so little takes very many rounds, so it then grows.
 SMALLEST_ROOM, N_CLOSE_ROUNDS, ROOM_GROWTH, GREATEST_ROOM = 0.007, 12, 1.5, 0.2
+# The share of that room that a solve may use. With next to none, a curve's error equioscillates.
+CURVE_ROOM, SURFACE_ROOM = 5e-4, 0.43
 FAR_FROM_SMALLEST = "The search had to allow that much room. A number in between may be met too."
 OUT_OF_EVALUATIONS = "The function's evaluations ran out: raise max_evaluations, or the tolerance."
 
@@ -74,7 +76,10 @@ class ApproximationFitter(ExchangeFitter):
                 break
         if (reached := each.worst_imposed(nearest)) > just_above(least, task, each.scales, 1e-3):
             least = reached
-        each.set_limit(just_above(least, task, each.scales, room), 0.57 * room / (1 + room))
+        share = CURVE_ROOM if each.n_axes == 1 and room == SMALLEST_ROOM else SURFACE_ROOM
+        limit = just_above(least, task, each.scales, room)
+        aim = (1 + share * room) * least if least else limit / 2
+        each.set_limit(limit, 1 - aim / limit, slack=rounding(task) / 100)
 
     def _solve_bare(
         self, tolerance: Request, gamma: float, callback: Callback | None = None

@@ -17,7 +17,8 @@ from skeverywhere.requirements import EPS, Approximates
 from skeverywhere.tolerances import Relative
 
 ERROR = Claim(np.ones(1), None, 0, math.inf)  # What the search maximises.
-N_STARTS = 1000
+N_STARTS, N_CELLS = 1000, 1000
+SWEEP_STEPS = (0.2, 0.07)  # Shares of an axis.
 BLACK_BOX = "The function is a black box, so a larger error may exist."
 
 
@@ -125,9 +126,35 @@ class Errors:
 
     def search(self, budget: int) -> None:
         """Evaluate new points: all over the domain, and then uphill from the worst."""
-        evaluations = self._evaluations
-        known = evaluations.points[self.peaks(np.median(self.known) / 2, N_STARTS)[:N_STARTS]]
-        search(self._at, evaluations.domain, ERROR, budget, evaluations.rng, known=known[:, None])
+        evaluations, last = self._evaluations, len(self._evaluations) + budget
+        domain, rng = evaluations.domain, evaluations.rng
+        if len(domain.axes) > 2:
+            # A good fit has hundreds of nearly equal peaks, and most are on edges and small faces.
+            stretches = rng.uniform(1, len(domain.axes), (budget // 3, 1))
+            shares = (rng.random((budget // 3, len(domain.axes))) - 0.5) * stretches + 0.5
+            evaluations(domain.with_missing(domain.at(shares.clip(0, 1)), rng))
+            self._sweep((last - len(evaluations)) * 2 // 3)
+        known = self._worst_points(N_STARTS)[:, None]
+        search(self._at, domain, ERROR, last - len(evaluations), rng, known=known)
+
+    def _worst_points(self, count: int) -> np.ndarray:
+        return self._evaluations.points[self.peaks(np.median(self.known) / 2, N_CELLS)[:count]]
+
+    def _sweep(self, budget: int) -> None:
+        """Move many of the worst points uphill, along one axis at a time."""
+        domain, rng = self._evaluations.domain, self._evaluations.rng
+        axes = np.tile(rng.permutation(len(domain.axes)), len(SWEEP_STEPS))
+        points = self._worst_points(budget // (3 * len(axes)))
+        for j, step in zip(axes, np.repeat(SWEEP_STEPS, len(domain.axes)), strict=True):
+            if not len(points):
+                return
+            lines = np.repeat(points[:, None], 4, axis=1)
+            moves = rng.uniform(0.5, 1, (len(points), 3)) * [-step, step, 0]
+            lines[:, 1:, j] += moves * (domain.high - domain.low)[j]
+            lines[:, 3, j] = domain.at(rng.random(points.shape).round(1))[:, j]
+            lines = domain.project(lines.reshape(-1, len(domain.axes))).reshape(lines.shape)
+            errors = self._at(lines.reshape(-1, len(domain.axes))).reshape(-1, 4)
+            points = lines[np.arange(len(points)), errors.argmax(axis=1)]
 
     def verdict(self, limit: float) -> Verdict:
         evaluations, i = self._evaluations, int(self.known.argmax())

@@ -15,6 +15,7 @@ from skeverywhere._core.tasks import Task
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._fitting.result import Result
 from skeverywhere.inspection.guarantees import check_probability
+from skeverywhere.tolerances import is_auto, is_smallest
 
 __all__ = ["GeneralizationBound", "generalization_bound"]
 
@@ -138,7 +139,7 @@ def generalization_bound(
     rademacher = contraction * largest_output / math.sqrt(len(y))
     zeta = 2 * rademacher + largest_loss * math.sqrt(math.log(2 / delta) / (2 * len(y)))
     # A threshold that is read off the rows is one more parameter, between 0 and the largest loss.
-    learned = isinstance(estimator.tolerance, str)
+    learned = is_auto(estimator.tolerance) or is_smallest(estimator.tolerance)
     zeta_constraint = zeta + learned * largest_loss / math.sqrt(len(y))
     upper_bound = 2 * zeta + result.gamma * zeta_constraint
     return GeneralizationBound(upper_bound, zeta, zeta_constraint, float(confidence))
