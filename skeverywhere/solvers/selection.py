@@ -8,6 +8,7 @@ from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear
 from skeverywhere.solvers.adam import Adam
 from skeverywhere.solvers.base import Solver
+from skeverywhere.solvers.boosting.solver import Boost
 from skeverywhere.solvers.lbfgs import LBFGS
 from skeverywhere.solvers.newton.solver import Newton
 from skeverywhere.solvers.reweight.solver import Reweight
@@ -17,6 +18,7 @@ SOLVERS: dict[str, type[Solver]] = {
     "lbfgs": LBFGS,
     "adam": Adam,
     "reweight": Reweight,
+    "boost": Boost,
 }
 
 

@@ -1,0 +1,140 @@
+"""A LightGBM booster in training, which grows trees from the derivatives that it is given."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skeverywhere._core.problem import Problem
+from skeverywhere._core.rows import Rows
+from skeverywhere.models.boosting import BoostedFunction, Boosting
+
+LONGEST_STEP = 10.0  # Of a leaf, in spreads. Newton's step is unbounded where a loss flattens.
+
+
+def import_lightgbm() -> ModuleType:
+    try:
+        import lightgbm
+    except ImportError as error:
+        raise ImportError(
+            "Boosting needs lightgbm. Install it with `pip install lightgbm`, or install "
+            "skeverywhere with its extra, 'skeverywhere[boosting]'."
+        ) from error
+    return lightgbm
+
+
+class Stack:
+    """Several views as one table."""
+
+    def __init__(self, views: Sequence[Rows]) -> None:
+        ends = np.cumsum([len(rows) for rows in views]).tolist()
+        self.spans = dict(zip(views, map(slice, [0, *ends], ends), strict=False))
+        self.points = np.concatenate([rows.data for rows in views])
+
+
+class Ensemble:
+    """The trees so far, and their outputs on the problem's views and on any `held_out` ones."""
+
+    def __init__(
+        self, model: Boosting, problem: Problem, seed: int, held_out: Sequence[Rows] = ()
+    ) -> None:
+        assert problem.domain is not None
+        self._lightgbm = lightgbm = import_lightgbm()
+        self._task, self._axes = problem.task, problem.domain.axes
+        self.stack = Stack(problem.views)
+        self._held_out = Stack(held_out) if held_out else None
+        # LightGBM gives every output the same monotone constraints, so some are grown negated.
+        signs = model._output_signs
+        self._signs = np.ones(self._task.n_outputs) if signs is None else signs
+        parameters = _parameters(model, problem, len(self.stack.points), seed)
+        table = lightgbm.Dataset(
+            self.stack.points,
+            feature_name=_names(problem.domain.keys),
+            categorical_feature=[j for j, axis in enumerate(self._axes) if not axis.ordered],
+            params=parameters,
+        )
+        self._booster = lightgbm.Booster(parameters, table)
+        if self._held_out:
+            self._booster.add_valid(table.create_valid(self._held_out.points), "held out")
+        self._outputs: dict[Rows, Tensor] = {}
+        self._read()
+
+    def outputs(self, rows: Rows) -> Tensor:
+        return self._outputs[rows]
+
+    def _read(self) -> None:
+        """Fetch LightGBM's running scores, which it hands to metrics only."""
+
+        def keep(stack: Stack, scores: np.ndarray) -> list[Any]:
+            z = scores.reshape(len(scores), -1) * self._signs + self._task.baseline
+            self._outputs |= {rows: torch.from_numpy(z[span]) for rows, span in stack.spans.items()}
+            return []
+
+        self._booster.eval_train(lambda scores, _: keep(self.stack, scores))
+        if held_out := self._held_out:
+            self._booster.eval_valid(lambda scores, _: keep(held_out, scores))
+
+    def grow(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
+        """Add a tree for each output, unless no split is allowed."""
+        # In spreads, since LightGBM works in float32. Its learning rate restores the unit.
+        derivatives = gradient * (self._signs / self._task.spread), hessian
+        if len(self._signs) == 1:
+            derivatives = derivatives[0][:, 0], hessian[:, 0]
+        self._booster.update(fobj=lambda scores, table: derivatives)
+        self._read()
+
+    def allow_small_leaves(self) -> None:
+        """Let the next trees single out a row or a rare category."""
+        self._booster.reset_parameter(
+            {"min_data_in_leaf": 1, "min_data_per_group": 1, "cat_smooth": 0}
+        )
+
+    def function(self) -> BoostedFunction:
+        """Return a copy whose raw scores are the outputs, and which reads pandas' categories."""
+        text = self._booster.model_to_string()
+        booster = self._lightgbm.Booster(model_str=text)
+        labels = [list(axis.labels) for axis in self._axes if axis.labels is not None]
+        if all(isinstance(label, str | int | float) for label in chain(*labels)):
+            booster.pandas_categorical = labels  # It is stored as JSON, which has no intervals.
+        for tree, n_leaves in enumerate(re.findall(r"\nnum_leaves=(\d+)\n", text)):
+            turn, k = divmod(tree, len(self._signs))
+            for leaf in range(int(n_leaves) if turn == 0 or self._signs[k] < 0 else 0):
+                value = self._signs[k] * booster.get_leaf_output(tree, leaf)
+                booster.set_leaf_output(tree, leaf, value + self._task.baseline[k] * (turn == 0))
+        return BoostedFunction(booster)
+
+
+def _parameters(model: Boosting, problem: Problem, n_stacked: int, seed: int) -> dict[str, Any]:
+    copies = n_stacked / len(problem.typical[0])  # A transformed row is not one more example.
+    return {
+        "objective": "none",
+        "num_class": problem.task.n_outputs,
+        "learning_rate": model.learning_rate * problem.task.spread,
+        "max_delta_step": LONGEST_STEP,
+        "num_leaves": model.num_leaves,
+        "max_depth": model.max_depth or -1,
+        "min_data_in_leaf": round(model.min_child_samples * copies),
+        "max_bin": model.max_bin,
+        "feature_fraction": model.colsample_bytree,
+        "lambda_l2": model.reg_lambda,
+        "monotone_constraints": None if model._input_signs is None else model._input_signs.tolist(),
+        # A single row with a large multiplier may deserve a split.
+        "min_data_in_bin": 1,
+        "feature_pre_filter": False,
+        # Otherwise LightGBM times two methods, whose sums differ in their last digits.
+        "force_col_wise": True,
+        "deterministic": True,
+        "seed": seed,
+        "verbosity": -1,
+    }
+
+
+def _names(keys: Sequence[Any]) -> list[str]:
+    """Spell the columns' names without the characters that LightGBM refuses."""
+    names = [re.sub(r'[\s\0",:=\[\]{}]', "_", str(key)) or "_" for key in keys]
+    return names if len(set(names)) == len(names) else [f"{n}_{j}" for j, n in enumerate(names)]
