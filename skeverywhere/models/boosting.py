@@ -84,7 +84,6 @@ class Boosting(Model):
     (True, 'proved')
     """
 
-    _accepts_sparse = False
     _accepts_nan = True
     _reads_domain = True
     _ignores = ("alpha", "fit_intercept")

@@ -25,12 +25,14 @@ NO_DIRECTION = (
 def monotone_trees(
     model: Boosting, readout: Readout | str, inputs: Domain, named: Sequence[tuple[str, Claim]]
 ) -> Boosting:
-    """Return the trees that meet these named claims whatever their splits, or refuse."""
+    """Return trees that meet the claims which clipping has left, whatever their splits."""
     if not named:
         return model
     for name, claim in named:
-        if claim.order != 1 or claim.limit != 0:
+        if claim.order and (claim.order, claim.limit) != (1, 0):
             raise _refusal(name, STEPS)
+    if bounds := [name for name, claim in named if not claim.order]:
+        raise ValueError(f"No prediction lies in all the ranges of {bounds}. Widen one of them.")
     if isinstance(readout, str):
         raise _refusal(named[0][0], readout)
     # With several classes, one logit rises against all the others.

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from skeverywhere._core.losses.base import RowLoss, SmoothLoss
 
-SMOOTHING = 0.25  # A kink is rounded off within this share of the rows' mean distance from it.
-
 
 def expand(loss: RowLoss, z: Tensor, target: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each row's loss, its gradient, and the diagonal of its Hessian, or one for all."""
@@ -40,8 +38,11 @@ def _by_autograd(loss: RowLoss, z: Tensor, target: Tensor) -> tuple[Tensor, Tens
 
 
 def secant(heights: np.ndarray, gradient: np.ndarray, spread: float) -> np.ndarray:
-    """Return the curvature at which Newton's step takes a straight loss down by these heights."""
+    """Return the curvature at which Newton's step takes a straight loss down by these heights.
+
+    Rows nearer than the mean count as that far, or those at a kink would hold their leaf still.
+    """
     slope = np.abs(gradient)
     steepness = slope.sum(axis=1)
     distance = np.divide(heights, steepness, out=np.zeros(len(heights)), where=steepness > 0)
-    return slope / np.maximum(distance, SMOOTHING * distance.mean() or spread)[:, None]
+    return slope / np.maximum(distance, distance.mean() or spread)[:, None]

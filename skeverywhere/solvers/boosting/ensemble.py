@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from types import ModuleType
 from typing import Any
@@ -52,15 +53,18 @@ class Ensemble:
         signs = model._output_signs
         self._signs = np.ones(self._task.n_outputs) if signs is None else signs
         parameters = _parameters(model, problem, len(self.stack.points), seed)
-        table = lightgbm.Dataset(
-            self.stack.points,
+        dataset = partial(
+            lightgbm.Dataset,
             feature_name=_names(problem.domain.keys),
             categorical_feature=[j for j, axis in enumerate(self._axes) if not axis.ordered],
             params=parameters,
         )
+        table = dataset(self.stack.points).construct()
+        if not any(map(table.feature_num_bin, range(len(self._axes)))):
+            table = dataset(np.ones_like(self.stack.points))  # LightGBM fails on nothing but zeros.
         self._booster = lightgbm.Booster(parameters, table)
         if self._held_out:
-            self._booster.add_valid(table.create_valid(self._held_out.points), "held out")
+            self._booster.add_valid(dataset(self._held_out.points, reference=table), "held out")
         self._outputs: dict[Rows, Tensor] = {}
         self._read()
 
@@ -86,6 +90,10 @@ class Ensemble:
         if len(self._signs) == 1:
             derivatives = derivatives[0][:, 0], hessian[:, 0]
         self._booster.update(fobj=lambda scores, table: derivatives)
+        self._read()
+
+    def take_back(self) -> None:
+        self._booster.rollback_one_iter()
         self._read()
 
     def allow_small_leaves(self) -> None:
@@ -123,11 +131,11 @@ def _parameters(model: Boosting, problem: Problem, n_stacked: int, seed: int) ->
         "feature_fraction": model.colsample_bytree,
         "lambda_l2": model.reg_lambda,
         "monotone_constraints": None if model._input_signs is None else model._input_signs.tolist(),
-        # A single row with a large multiplier may deserve a split.
-        "min_data_in_bin": 1,
+        # A hard constraint may need a single row split off. Otherwise this is LightGBM's default.
+        "min_data_in_bin": 1 if any(term.hard for term in problem.terms.values()) else 3,
         "feature_pre_filter": False,
         # Otherwise LightGBM times two methods, whose sums differ in their last digits.
-        "force_col_wise": True,
+        "force_row_wise": True,
         "deterministic": True,
         "seed": seed,
         "verbosity": -1,

@@ -8,6 +8,7 @@ out: the learning rate already damps each step, and with both, the rows that mat
 import numpy as np
 
 from skeverywhere._core.problem import Key, Outputs, Problem, Term
+from skeverywhere._core.rows import Rows
 from skeverywhere.solvers.boosting.derivatives import expand, secant
 from skeverywhere.solvers.boosting.ensemble import Stack
 from skeverywhere.solvers.training.terms import typical_change
@@ -31,11 +32,13 @@ class BoostedTerm:
         self._aim = self.threshold - MARGIN * self._size * term.hard
         # A bound's loss may have any offset, so it is measured from the bound.
         self._origin = 0.0 if term.cost else np.where(self.is_bounded, self._aim, 0.0)
-        self._exchange = objective_unit / unit
+        exchange = np.full(len(term), objective_unit / unit)
+        if term.hard:  # A light row must hold like any other.
+            exchange *= np.maximum(self.weight.mean() / self.weight, 1.0)
         # Each of a few required cases starts as strong as one training row.
-        self._rho = np.full(len(term), RHO * min(len(term) / len(problem.typical[0]), 1))
-        self._lambda, self.mu = np.zeros((2, len(term)))
-        self.has_failed = False
+        share = min(len(term) / len(problem.typical[0]), 1)
+        self._rho, self._most_rho = RHO * share * exchange, MOST_RHO * exchange
+        self.lambda_, self.mu = np.zeros((2, len(term)))
 
     def update(self, outputs: Outputs) -> None:
         term, z = self.term, self.term.combine(outputs)
@@ -47,20 +50,20 @@ class BoostedTerm:
         if term.constrained:
             assert term.tolerance is not None
             errors = term.loss.error(z, term.target).numpy(force=True)
-            self.violation = np.maximum(errors - term.tolerance.numpy(), 0.0)
+            self.violation = errors - term.tolerance.numpy()  # Negative where there is room.
             self._dual_step(np.maximum(self._size, heights.sum() / len(heights)))
+
+    def fails(self) -> bool:
+        return self.violation.max() > 0
 
     def _dual_step(self, scale: np.ndarray) -> None:
         excess = self.losses - self._aim
         if self.term.hard:
             violated = self.violation > 0
-            self.has_failed |= bool(violated.any())
-            self._rho[violated & (self._rho < MOST_RHO)] *= RHO_GROWTH
-            excess[~violated & (self._lambda == 0)] = 0.0  # A bound that never fails is free.
-        self.mu = (self._lambda + self._exchange * self._rho * excess / scale).clip(
-            0, self.term.gamma
-        )
-        self._lambda += DUAL_STEP * (self.mu - self._lambda)
+            self._rho[violated & (self._rho < self._most_rho)] *= RHO_GROWTH
+            excess[~violated & (self.lambda_ == 0)] = 0.0  # A bound that never fails is free.
+        self.mu = (self.lambda_ + self._rho * excess / scale).clip(0, self.term.gamma)
+        self.lambda_ += DUAL_STEP * (self.mu - self.lambda_)
 
 
 class Lagrangian:
@@ -76,6 +79,7 @@ class Lagrangian:
             if term.cost or term.constrained
         }
         self._constraints = [each for each in self._terms.values() if each.term.constrained]
+        self._ties: dict[Rows, np.ndarray] = {}
         self.update()
         # LightGBM's limits on a leaf are absolute, so a typical row's curvature is made 1.
         first = self._terms[objective]
@@ -93,7 +97,8 @@ class Lagrangian:
         for each in self._terms.values():
             if len(each.term.inputs) == 1:
                 self._add(both, each, discount)
-        self._share(both)
+        if self._ties:
+            self._share(both)
         for each in self._terms.values():
             if len(each.term.inputs) > 1:
                 self._add(both, each, discount)
@@ -101,52 +106,59 @@ class Lagrangian:
 
     def _add(self, both: np.ndarray, each: BoostedTerm, discount: float) -> None:
         weight, cost = self._scale * each.weight, each.term.cost
-        gradient = (weight * (discount * cost + each.mu))[:, None] * each.gradient
-        curvature = (weight * (cost + each.mu))[:, None] * each.curvature
+        total = (weight * (cost + each.mu))[:, None]
+        pull = total if discount == 1 else (weight * (discount * cost + each.mu))[:, None]
         for sign, rows in each.term.inputs:
-            both[0, self._stack.spans[rows]] += sign * gradient
-            both[1, self._stack.spans[rows]] += sign**2 * curvature
+            both[0, self._stack.spans[rows]] += sign * pull * each.gradient
+            both[1, self._stack.spans[rows]] += sign**2 * each.curvature * total
 
     def _share(self, both: np.ndarray) -> None:
-        """Spread each row's derivatives over its copies in the hard invariances that have failed.
+        """Spread each training row's derivatives evenly over it and the copies tied to it."""
+        own = both[:, self._stack.spans[self._problem.train]]
+        own /= 1 + sum(self._ties.values())
+        for rows, is_tied in self._ties.items():
+            both[:, self._stack.spans[rows]] += is_tied * own
 
-        A tree then has no reason to part them, whereas multipliers could only undo it afterwards.
+    def tie_broken_invariances(self) -> bool:
+        """Tie the rows to their copies in each hard invariance that fails. Say if any is new.
+
+        A tree has no reason to part tied rows, whereas multipliers only undo that afterwards.
         """
-        train, spans = self._problem.train, self._stack.spans
-        copies = {
-            each.term.inputs[0][1]: each.is_bounded[:, None]
-            for each in self._constraints
-            if each.has_failed
-            and each.term.loss.quadratic
-            and each.term.inputs[1:] == ((-1, train),)
-        }
-        if copies:
-            both[:, spans[train]] /= 1 + sum(copies.values())
-        for rows, is_tied in copies.items():
-            both[:, spans[rows]] += is_tied * both[:, spans[train]]
+        n_before = len(self._ties)
+        for each in self._constraints:
+            term, ((_, copies), *others) = each.term, each.term.inputs
+            is_invariance = term.loss.quadratic and others == [(-1, self._problem.train)]
+            if term.hard and is_invariance and copies not in self._ties and each.fails():
+                self._ties[copies] = each.is_bounded[:, None]
+                each.lambda_[:] = 0.0
+        return len(self._ties) > n_before
 
     def holds(self) -> bool:
-        return not any(each.violation.any() for each in self._constraints if each.term.hard)
+        return not any(each.fails() for each in self._constraints if each.term.hard)
 
     def multipliers(self) -> dict[Key, np.ndarray]:
         return {key: each.mu for key, each in self._terms.items() if each.term.constrained}
 
     def summary(self) -> dict[str, float]:
         """Return a row of `history_`."""
-        terms, bounds = self._terms.values(), self._constraints
-        loss = sum(each.term.cost * each.weight @ each.losses for each in terms if each.term.cost)
-        hinge = sum(
-            each.term.gamma * (each.weight @ np.maximum(each.losses - each.threshold, 0.0))
-            for each in bounds
-            if not each.term.hard
-        )
+        loss = sum(t.term.cost * (t.weight @ t.losses) for t in self._terms.values() if t.term.cost)
+        hinge = max_violation = dual_sum = dual_max = 0.0
+        n_rows = n_violated = n_saturated = 0
+        for each in self._constraints:
+            if not each.term.hard:
+                excess = np.maximum(each.losses - each.threshold, 0.0)
+                hinge += each.term.gamma * (each.weight @ excess)
+            n_violated += int(np.count_nonzero(each.violation > 0))
+            max_violation = max(max_violation, each.violation.max())
+            n_rows, dual_sum = n_rows + len(each.mu), dual_sum + each.mu.sum()
+            dual_max = max(dual_max, each.mu.max())
+            n_saturated += int(np.count_nonzero(each.mu >= each.term.gamma))
         return {
             "objective": loss + hinge,
             "loss": loss,
-            "n_violated": sum(int(np.count_nonzero(each.violation)) for each in bounds),
-            "max_violation": max((each.violation.max() for each in bounds), default=0.0),
-            "dual_mean": sum(each.mu.sum() for each in bounds)
-            / max(sum(len(each.mu) for each in bounds), 1),
-            "dual_max": max((each.mu.max() for each in bounds), default=0.0),
-            "n_saturated": sum(int(np.count_nonzero(e.mu >= e.term.gamma)) for e in bounds),
+            "n_violated": n_violated,
+            "max_violation": max_violation,
+            "dual_mean": dual_sum / max(n_rows, 1),
+            "dual_max": dual_max,
+            "n_saturated": n_saturated,
         }

@@ -27,7 +27,7 @@ DIFFERENCES = (
 
 
 class Boost(Solver):
-    """The solver of :class:`Boosting`. Trees cannot be taken back, so it always starts afresh."""
+    """The solver of :class:`Boosting`. It always starts afresh, as earlier trees would only add up."""
 
     _uses_torch = False
 
@@ -56,8 +56,7 @@ class Boost(Solver):
         for n_iter in range(1, most_rounds + 1):
             if n_iter == n_rounds + 1:
                 ensemble.allow_small_leaves()
-            ensemble.grow(*lagrangian.derivatives(DISCOUNT ** max(n_iter - n_rounds, 0)))
-            lagrangian.update()
+            _round(ensemble, lagrangian, DISCOUNT ** max(n_iter - n_rounds, 0))
             record = lagrangian.summary()
             if n_iter <= min(n_rounds, len(scores)):
                 record["validation_objective"] = scores[n_iter - 1]
@@ -74,6 +73,15 @@ class Boost(Solver):
         return Solution(ensemble.function(), lagrangian.multipliers(), n_iter, advice=advice)
 
 
+def _round(ensemble: Ensemble, lagrangian: Lagrangian, discount: float = 1.0) -> None:
+    ensemble.grow(*lagrangian.derivatives(discount))
+    lagrangian.update()
+    if lagrangian.tie_broken_invariances():
+        ensemble.take_back()
+        lagrangian.update()
+        _round(ensemble, lagrangian, discount)
+
+
 def _validation_curve(problem: Problem, model: Boosting, n_rounds: int, seed: int) -> list[float]:
     """Return the objective on held-out rows after each round, until it has stopped falling."""
     assert model.validation is not None
@@ -82,8 +90,7 @@ def _validation_curve(problem: Problem, model: Boosting, n_rounds: int, seed: in
     lagrangian = Lagrangian(split.training, ensemble.stack, ensemble.outputs)
     scores: list[float] = []
     for n_iter in range(n_rounds):
-        ensemble.grow(*lagrangian.derivatives())
-        lagrangian.update()
+        _round(ensemble, lagrangian)
         scores.append(cost_and_complementarity(split.validation, ensemble.outputs, {})[0])
         if n_iter - np.argmin(scores) >= model.patience:
             break
