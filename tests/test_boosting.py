@@ -13,6 +13,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import make_friedman1
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import mean_pinball_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
@@ -71,6 +72,20 @@ def test_with_no_bound_it_is_lightgbm():
     expected = own_lightgbm(lightgbm.LGBMClassifier).fit(X, classes(2))
     model = classifier().fit(X, classes(2))
     assert model.predict_proba(X) == pytest.approx(expected.predict_proba(X), abs=1e-4)
+
+
+@pytest.mark.parametrize("level", [0.1, 0.5, 0.9])
+def test_a_loss_with_no_curvature_does_as_well_as_lightgbm(level):
+    def pinball(output, y):
+        return torch.maximum(level * (y - output), (level - 1) * (y - output))
+
+    rows, y = make_friedman1(2000, 5, noise=2.0, random_state=1)
+    rival = lightgbm.LGBMRegressor(objective="quantile", alpha=level, verbose=-1)
+    ours, theirs = (
+        mean_pinball_loss(y[1000:], m.fit(rows[:1000], y[:1000]).predict(rows[1000:]), alpha=level)
+        for m in (regressor(model="boosting", loss=pinball), rival)
+    )
+    assert ours < 1.1 * theirs
 
 
 def test_a_soft_bound_lowers_its_objective():

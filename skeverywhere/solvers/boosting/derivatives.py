@@ -37,12 +37,17 @@ def _by_autograd(loss: RowLoss, z: Tensor, target: Tensor) -> tuple[Tensor, Tens
     return value, gradient, diagonal
 
 
-def secant(heights: np.ndarray, gradient: np.ndarray, spread: float) -> np.ndarray:
-    """Return the curvature at which Newton's step takes a straight loss down by these heights.
-
-    Rows nearer than the mean count as that far, or those at a kink would hold their leaf still.
-    """
+def positive_curvature(
+    curvature: np.ndarray, gradient: np.ndarray, heights: np.ndarray, spread: float
+) -> np.ndarray:
+    """Where a loss is straight, take the curvature at which Newton's step descends its height."""
+    if curvature.min() > 0:
+        return curvature
     slope = np.abs(gradient)
     steepness = slope.sum(axis=1)
     distance = np.divide(heights, steepness, out=np.zeros(len(heights)), where=steepness > 0)
-    return slope / np.maximum(distance, distance.mean() or spread)[:, None]
+    # Near rows count as this far, or those at a kink would hold their leaf still.
+    near = distance.mean() or spread
+    if not curvature.any():  # They may cross to a steeper side, as of a quantile's loss.
+        slope[distance < near] = slope.max()
+    return np.where(curvature > 0, curvature, slope / np.maximum(distance, near)[:, None])

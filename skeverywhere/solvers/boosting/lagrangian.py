@@ -9,7 +9,7 @@ import numpy as np
 
 from skeverywhere._core.problem import Key, Outputs, Problem, Term
 from skeverywhere._core.rows import Rows
-from skeverywhere.solvers.boosting.derivatives import expand, secant
+from skeverywhere.solvers.boosting.derivatives import expand, positive_curvature
 from skeverywhere.solvers.boosting.ensemble import Stack
 from skeverywhere.solvers.training.terms import typical_change
 
@@ -42,11 +42,9 @@ class BoostedTerm:
 
     def update(self, outputs: Outputs) -> None:
         term, z = self.term, self.term.combine(outputs)
-        self.losses, self.gradient, self.curvature = expand(term.loss, z, term.target)
+        self.losses, self.gradient, curvature = expand(term.loss, z, term.target)
         heights = np.abs(self.losses - self._origin)
-        if not self.curvature.min() > 0:
-            stand_in = secant(heights, self.gradient, self._spread)
-            self.curvature = np.where(self.curvature > 0, self.curvature, stand_in)
+        self.curvature = positive_curvature(curvature, self.gradient, heights, self._spread)
         if term.constrained:
             assert term.tolerance is not None
             errors = term.loss.error(z, term.target).numpy(force=True)

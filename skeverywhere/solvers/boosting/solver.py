@@ -27,7 +27,7 @@ DIFFERENCES = (
 
 
 class Boost(Solver):
-    """The solver of :class:`Boosting`. It always starts afresh, as earlier trees would only add up."""
+    """The solver of :class:`Boosting`. It always starts afresh, or the trees would pile up."""
 
     _uses_torch = False
 
