@@ -1,9 +1,12 @@
 """Boosted trees: against LightGBM's own fits, and against predictions measured here."""
 
 import pickle
+import runpy
 import sys
+from pathlib import Path
 
 import lightgbm
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -426,3 +429,18 @@ def test_refusals(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
     with pytest.raises(ImportError, match=r"skeverywhere\[boosting\]"):
         regressor().fit(X, Y)
+
+
+def test_the_model_update_example(monkeypatch):
+    plt.switch_backend("agg")
+    monkeypatch.setattr(plt, "show", lambda: plt.close("all"))
+    path = Path(__file__).parents[1] / "examples/applications/plot_model_update.py"
+    example = runpy.run_path(str(path))
+    plain, hard, light, heavy = (
+        example["results"].loc[name] for name in ("plain", "gamma inf", "weight 2", "weight 64")
+    )
+    assert hard.train_regressions == 0 < plain.train_regressions
+    assert heavy.test_accuracy + 5 < plain.test_accuracy < hard.test_accuracy + 0.5
+    assert (
+        0 == example["leaky"]["test_regressions"] < light.test_regressions < hard.test_regressions
+    )

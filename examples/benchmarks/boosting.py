@@ -54,7 +54,7 @@ def error_bound(X, y, seed):
     table = pd.DataFrame(
         {
             name: {
-                "time": fit_seconds(model, X, y, repeats=3),
+                "time": fit_seconds(model, X, y, repeats=7),
                 "training objective": objective(model, X, y, tolerance),
                 "held-out objective": objective(model, X_test, y_test, tolerance),
                 "held-out mean error": np.abs(model.predict(X_test) - y_test).mean(),

@@ -45,7 +45,8 @@ class Boosting(Model):
     It reads raw columns: numbers, strings, categories and missing values. :class:`Increasing`,
     :class:`Decreasing` and :class:`Bounded` hold by construction. While a hard constraint on rows
     fails, more trees are added, up to the estimator's `max_iter` rounds in all; by default, ten
-    times `n_estimators`. The fitted `lightgbm.Booster` is the estimator's `model_.booster`.
+    times `n_estimators`. The fitted `lightgbm.Booster` is the estimator's `model_.booster`. It
+    needs the extra `skeverywhere[boosting]`.
 
     Parameters
     ----------
@@ -58,7 +59,7 @@ class Boosting(Model):
     max_depth : int, default=None
         The greatest depth of a tree. None sets no limit.
     min_child_samples : int, default=20
-        The fewest rows of a leaf. A row with a large multiplier counts as several.
+        The fewest rows of a leaf. A row with a large weight or multiplier counts as several.
     max_bin : int, default=255
         The most intervals into which a column of numbers is cut.
     colsample_bytree : float, default=1.0
