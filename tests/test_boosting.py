@@ -78,17 +78,16 @@ def test_with_no_bound_it_is_lightgbm():
 
 
 @pytest.mark.parametrize("level", [0.1, 0.5, 0.9])
-def test_a_loss_with_no_curvature_does_as_well_as_lightgbm(level):
+def test_a_loss_with_no_curvature_is_minimised(level):
     def pinball(output, y):
         return torch.maximum(level * (y - output), (level - 1) * (y - output))
 
-    rows, y = make_friedman1(2000, 5, noise=2.0, random_state=1)
-    rival = lightgbm.LGBMRegressor(objective="quantile", alpha=level, verbose=-1)
-    ours, theirs = (
-        mean_pinball_loss(y[1000:], m.fit(rows[:1000], y[:1000]).predict(rows[1000:]), alpha=level)
-        for m in (regressor(model="boosting", loss=pinball), rival)
-    )
-    assert ours < 1.1 * theirs
+    rows, y = make_friedman1(1000, 5, noise=2.0, random_state=1)
+    ours = regressor(model="boosting", loss=pinball).fit(rows, y).predict(rows)
+    rival = lightgbm.LGBMRegressor(objective="quantile", alpha=level, verbose=-1).fit(rows, y)
+    losses = [mean_pinball_loss(y, each, alpha=level) for each in (ours, rival.predict(rows))]
+    assert losses[0] < losses[1]
+    assert np.mean(y <= ours) == pytest.approx(level, abs=0.03)
 
 
 def test_a_soft_bound_lowers_its_objective():
