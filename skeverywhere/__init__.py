@@ -25,6 +25,7 @@ from skeverywhere.model_selection import (
     smallest_tolerance,
     tolerance_path,
 )
+from skeverywhere.models.boosting import Boosting
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.module import Module
@@ -54,6 +55,7 @@ __all__ = [
     "MLP",
     "Adam",
     "Approximates",
+    "Boosting",
     "Bounded",
     "Box",
     "Certificate",

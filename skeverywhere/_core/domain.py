@@ -123,6 +123,8 @@ class Axis(NamedTuple):
 
     def coordinates(self, column: Any) -> np.ndarray:
         """Return NaN for a missing value, and −1 for a label that is not among `labels`."""
+        if hasattr(column, "cat") and hasattr(column.cat, "codes"):  # pandas, with −1 for missing.
+            return np.append(self.coordinates(column.cat.categories), np.nan)[column.cat.codes]
         values = np.asarray(column)
         _refuse_dates(self.key, {values.dtype.type})
         if self.labels is None and values.dtype.kind in "biuf":

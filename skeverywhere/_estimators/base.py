@@ -28,6 +28,7 @@ from skeverywhere._fitting.spec import Targets
 from skeverywhere.box import Box
 from skeverywhere.domains.approximation_fitter import ApproximationFitter
 from skeverywhere.domains.exchange import ExchangeFitter
+from skeverywhere.models.boosting import BoostedFunction
 from skeverywhere.models.linear import Identity, LinearFunction
 from skeverywhere.requirements import Approximates
 
@@ -131,6 +132,13 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         if isinstance(function, LinearFunction) and function.features == Identity():
             return function
         raise AttributeError("coef_ and intercept_ exist only for model='linear'.")
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each column's share of the gain of boosted trees' splits, after any preprocessor."""
+        if isinstance(function := self._fitted().function, BoostedFunction):
+            return function.importances()
+        raise AttributeError("feature_importances_ exists only for model='boosting'.")
 
     @property
     def preprocessor_(self) -> Any:

@@ -12,8 +12,8 @@ tolerance_quantile : float, default=0.95
     The quantile of an ordinary fit's training errors that `tolerance="auto"` takes. On fewer than
     20 rows, the default is the largest error, which constrains nothing.""",
     "model": """model : str, model, torch.nn.Module or estimator, default="linear"
-    "linear", "spline", "kernel", "mlp", their configurable forms, :class:`Polynomial`, a network,
-    or any scikit-learn estimator whose `fit` takes `sample_weight`. A copy is trained.""",
+    "linear", "spline", "kernel", "mlp", "boosting", their configurable forms, :class:`Polynomial`,
+    a network, or a scikit-learn estimator whose `fit` takes `sample_weight`. A copy is trained.""",
     "parameters": """alpha : float, default=1e-4
     The objective includes alpha/2 times the squared norm of the weights, without the intercept.
 fit_intercept : bool, default=True
@@ -28,8 +28,8 @@ constraints : dict of {str: constraint}, default=None
     domain: :class:`Increasing`, :class:`Decreasing`, :class:`Slope`, :class:`Convex`,
     :class:`Concave` and :class:`Bounded`.
 solver : str, Adam, LBFGS or Reweight, default="auto"
-    "newton", "lbfgs", "adam", "reweight", or one's configurable form. "auto" takes the first
-    that suits the model and the problem. Only "newton" proves optimality.
+    "newton", "lbfgs", "adam", "reweight", "boost", or one's configurable form. "auto" takes the
+    first that suits the model and the problem. Only "newton" proves optimality.
 tol : float, default=1e-8
     The relative duality gap at which a fit is "optimal". It is not the bound on the error.
 max_iter : int, default=None

@@ -14,7 +14,16 @@ from skeverywhere._core.tasks import Classification, Regression
 from skeverywhere._estimators.attributes import FIELDS
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.result import Predictor, Result
-from skeverywhere.models import estimator, kernel, linear, mlp, module, monotone, polynomial
+from skeverywhere.models import (
+    boosting,
+    estimator,
+    kernel,
+    linear,
+    mlp,
+    module,
+    monotone,
+    polynomial,
+)
 from skeverywhere.models.spline import basis, features
 
 T = TypeVar("T")
@@ -48,6 +57,7 @@ KINDS: dict[str, type] = {
     "curve basis": basis.CurveBasis,
     "level basis": basis.LevelBasis,
     "average": estimator.AverageFunction,
+    "boosted trees": boosting.BoostedFunction,
     "mlp": mlp.MLPFunction,
     "monotone perceptron": monotone.MonotonePerceptron,
     "module": module.ModuleFunction,

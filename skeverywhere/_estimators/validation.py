@@ -16,6 +16,7 @@ from skeverywhere._fitting.spec import Spec, Targets
 from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
 from skeverywhere.models.base import Model
+from skeverywhere.models.boosting import Boosting
 from skeverywhere.models.estimator import EstimatorModel
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.linear import Linear
@@ -26,7 +27,13 @@ from skeverywhere.objectives import Objective
 from skeverywhere.requirements import Requirement
 from skeverywhere.solvers.selection import candidate_solvers
 
-MODELS: dict[str, type[Model]] = {"linear": Linear, "spline": Spline, "kernel": Kernel, "mlp": MLP}
+MODELS: dict[str, type[Model]] = {
+    "linear": Linear,
+    "spline": Spline,
+    "kernel": Kernel,
+    "mlp": MLP,
+    "boosting": Boosting,
+}
 
 
 def resolve_model(model: Any) -> Model:
@@ -40,9 +47,9 @@ def resolve_model(model: Any) -> Model:
     if isinstance(model, str) and model in MODELS:
         return MODELS[model]()
     raise ValueError(
-        "model must be 'linear', 'kernel', 'mlp', 'spline', Kernel(...), MLP(...), Spline(...), "
-        f"Polynomial(...), Module(...), a torch.nn.Module or a scikit-learn estimator; "
-        f"got {model!r}."
+        "model must be 'linear', 'kernel', 'mlp', 'spline', 'boosting', Kernel(...), MLP(...), "
+        "Spline(...), Boosting(...), Polynomial(...), Module(...), a torch.nn.Module or a "
+        f"scikit-learn estimator; got {model!r}."
     )
 
 
@@ -126,8 +133,8 @@ def _check_fits_requirements(model: Model, given: Mapping[str, Any]) -> None:
     if isinstance(model, EstimatorModel) or not model._is_tabular:
         raise ValueError(
             "Requirements on the domain need a table of rows, and a linear model, Spline, "
-            "Polynomial, Kernel or network. Use model='spline', or check a model that you have "
-            "fitted with verify."
+            "Polynomial, Kernel, Boosting or network. Use model='spline' or 'boosting', or check a "
+            "model that you have fitted with verify."
         )
     if given.get("distributed"):
         raise ValueError(

@@ -30,9 +30,11 @@ from skeverywhere._fitting.spec import Spec
 from skeverywhere.domains.epigraph import binding_points
 from skeverywhere.domains.imposition import Imposition
 from skeverywhere.domains.proofs.monotone import by_construction
+from skeverywhere.domains.proofs.trees import monotone_trees
 from skeverywhere.domains.rescaling import clipped, clipping_range, shrunk
 from skeverywhere.domains.separation import Separation
 from skeverywhere.exceptions import InfeasibleToleranceError
+from skeverywhere.models.boosting import Boosting
 from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
 from skeverywhere.models.mlp import MLP
 from skeverywhere.tolerances import is_auto
@@ -82,12 +84,16 @@ class ExchangeFitter(Fitter):
             oracle.impose(name, claim)
 
     def _not_built_in(self, named: list[tuple[str, Claim]]) -> list[tuple[str, Claim]]:
-        """Choose a perceptron that meets what it can by construction, and return the rest."""
+        """Choose a model that meets what it can by construction, and return the rest."""
         model, prover = self.spec.model, self._oracle.prover
-        if not isinstance(model, MLP):
+        if not isinstance(model, MLP | Boosting):
             return named
         self._output_range = clipping_range([claim for _, claim in named])
         named = [(name, claim) for name, claim in named if claim.order or not self._output_range]
+        if isinstance(model, Boosting):
+            assert self.data.encoder.inputs is not None
+            self._model = monotone_trees(model, prover.readout, self.data.encoder.inputs, named)
+            return []
         if not isinstance(prover.readout, Readout):
             return named
         claims = [claim for _, claim in named]

@@ -10,10 +10,11 @@ from skeverywhere._core.problem import Function
 from skeverywhere._fitting.domain import collapsed
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.spec import Transformer
-from skeverywhere.domains.proofs import additive, kernel, network, polynomial
+from skeverywhere.domains.proofs import additive, kernel, network, polynomial, trees
 from skeverywhere.domains.proofs.additive_tables import Tables, tabulate
 from skeverywhere.domains.proofs.branch_and_bound import Progress
 from skeverywhere.domains.readout import read
+from skeverywhere.models.boosting import BoostedFunction
 from skeverywhere.models.kernel import KernelFeatures
 from skeverywhere.models.linear import FeatureMap, Identity, LinearFunction
 from skeverywhere.models.mlp import MLPFunction
@@ -72,16 +73,18 @@ class Prover:
         if claim.axis in self._held:
             return Attempt(self.holds_identically(claim), nowhere)
         if (
-            isinstance(function, MLPFunction)
+            isinstance(function, MLPFunction | BoostedFunction)
             and (known := _by_clipping(function, claim)) is not None
         ):
             return Attempt(
                 known,
                 nowhere,
-                "" if known else "the network is clipped to a range, which may break it",
+                "" if known else "the model is clipped to a range, which may break it",
             )
         if isinstance(self.readout, str):
             return Attempt(False, nowhere, self.readout)
+        if isinstance(function, BoostedFunction):
+            return trees.prove(function, self.readout, self.domain, claim)
         kind = type(getattr(function, "features", function))
         if isinstance(function, LinearFunction) and kind in ADDITIVE:
             return additive.prove(function, self.readout, self.domain, claim, self.tabulate)
@@ -90,7 +93,7 @@ class Prover:
         return Attempt(False, nowhere, NO_BOUNDS)
 
 
-def _by_clipping(function: MLPFunction, claim: Claim) -> bool | None:
+def _by_clipping(function: MLPFunction | BoostedFunction, claim: Claim) -> bool | None:
     """Say whether the range of the outputs decides a claim. If not, clipping keeps a proof."""
     if not np.isfinite(function.output_range).any():
         return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.problem import Function
+from skeverywhere.models.boosting import BoostedFunction
 from skeverywhere.models.linear import LinearFunction
 from skeverywhere.models.mlp import MLPFunction
 from skeverywhere.models.network import NetworkFunction
@@ -48,6 +49,8 @@ def clipping_range(claims: Sequence[Claim]) -> tuple[float, float] | None:
 
 
 def clipped(function: Function, output_range: tuple[float, float]) -> Function:
+    if isinstance(function, BoostedFunction):
+        return replace(function, output_range=output_range)
     assert isinstance(function, MLPFunction)
     network = copy.copy(function)
     network.output_range = output_range

@@ -77,6 +77,11 @@ def _through_the_link(problem: Problem) -> Problem:
     return replace(problem, task=best) if is_steep and math.isfinite(mean_loss(best)) else problem
 
 
+def with_scales(problem: Problem) -> Problem:
+    """Return the problem with the baseline and the spread from which training should start."""
+    return _through_the_link(_on_the_objectives_scale(problem))
+
+
 @contextmanager
 def live_problem(
     problem: Problem, model: Model, start: Solution | None, settings: Settings
@@ -85,7 +90,7 @@ def live_problem(
     is_random = isinstance(model, Network) and model._draws_random_numbers
     randomness = seeded(settings.seed, settings.device) if is_random else nullcontext()
     with torch.inference_mode(False), torch.enable_grad(), randomness:
-        problem = _through_the_link(_on_the_objectives_scale(problem))
+        problem = with_scales(problem)
         function = None if start is None else start.function
         trainable: Trainable
         if isinstance(model, Network):
