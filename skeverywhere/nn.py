@@ -1,7 +1,7 @@
 """Pointwise constraints for a torch training loop of one's own."""
 
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from skeverywhere._core.dual_step import dual_step, round_down
+from skeverywhere._core.rows import to_device
 
 __all__ = ["IndexedDataset", "PointwiseConstraint"]
 
@@ -82,6 +83,7 @@ class PointwiseConstraint(torch.nn.Module):
 
     dual_coef: Tensor
     mean_loss: Tensor
+    format_version: Tensor
     tolerance: Tensor
 
     def __init__(
@@ -126,11 +128,19 @@ class PointwiseConstraint(torch.nn.Module):
         self.register_buffer("format_version", torch.tensor(_FORMAT_VERSION, device=device))
         tolerance = _check_tolerance(tolerance, self.n_samples, dtype)
         self.register_buffer("tolerance", tolerance.to(dual_coef.device), persistent=False)
+        self._tolerance = tolerance  # On the CPU, for when the buffer is on the meta device.
 
     @property
     def gamma(self) -> float:
         """The largest multiplier."""
         return self._gamma
+
+    def reset_parameters(self) -> None:
+        """Forget all updates. Call it after ``to_empty``, unless a state is loaded."""
+        self.dual_coef.zero_()
+        self.mean_loss.zero_()
+        self.format_version.fill_(_FORMAT_VERSION)
+        self.rows_seen = 0
 
     def forward(
         self, losses: Tensor, index: ArrayLike | Tensor, *, update: bool | None = None
@@ -155,8 +165,14 @@ class PointwiseConstraint(torch.nn.Module):
             The constraint's term of the Lagrangian, at the new multipliers. Its gradient flows
             to ``losses`` only.
         """
+        # A compiled graph would be tied to one value of `rows_seen`. As a decorator, `disable`
+        # would make every import of this package load the compiler.
+        term = torch.compiler.disable(self._term) if torch.compiler.is_compiling() else self._term
+        return term(losses, index, self.training if update is None else update)
+
+    def _term(self, losses: Tensor, index: ArrayLike | Tensor, update: bool) -> Tensor:
         index = self._check_batch(losses, index)
-        if self.training if update is None else update:
+        if update:
             all_losses, all_index = self._gather(losses.detach().to(self.dual_coef.dtype), index)
             if len(all_index):
                 self._step(_mean_by_row(all_losses, all_index), all_index)
@@ -193,7 +209,7 @@ class PointwiseConstraint(torch.nn.Module):
         multipliers = dual_step(
             multipliers, losses, tolerance, self._cap, mean_loss, self.step_size
         )
-        dual_coef.index_copy_(0, index, multipliers)
+        dual_coef.index_put_((index,), multipliers)  # MPS lacks index_copy in torch 2.7.
         return multipliers
 
     def _check_batch(self, losses: Tensor, index: ArrayLike | Tensor) -> Tensor:
@@ -213,6 +229,11 @@ class PointwiseConstraint(torch.nn.Module):
                 f"losses are on {losses.device} but the multipliers are on "
                 f"{self.dual_coef.device}. Call constraint.to({str(losses.device)!r})."
             )
+        if self.dual_coef.itemsize < 4:
+            raise ValueError(
+                f"The multipliers were cast to {self.dual_coef.dtype}, which loses their steps. "
+                "Give FSDP ignored_states=[constraint], or leave its buffer_dtype unset."
+            )
         if len(index) and (index.is_floating_point() or index.dtype == torch.bool):
             raise TypeError(f"index must hold integer row positions, got {index.dtype}.")
         index = index.long()
@@ -224,7 +245,7 @@ class PointwiseConstraint(torch.nn.Module):
                     f"index must lie in [0, {self.n_samples}), got values from {lowest} to "
                     f"{highest}. n_samples must be the length of the whole data set."
                 )
-        return index.to(losses.device, non_blocking=index.is_cpu)
+        return to_device(index, losses.device)
 
     def _gather(self, losses: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         """Join the batches of all ranks, so that each applies the same update.
@@ -252,7 +273,12 @@ class PointwiseConstraint(torch.nn.Module):
             converted = fn(buffer)
             return converted if converted.dtype == buffer.dtype else buffer.to(converted.device)
 
-        return super()._apply(move, recurse)
+        # `to_empty` keeps no values, and a loaded state will not bring the tolerance back.
+        if not self.tolerance.is_meta:
+            self._tolerance = self.tolerance.cpu()
+        super()._apply(move, recurse)
+        self.tolerance = self._tolerance.to(self.dual_coef.device)
+        return self
 
     def get_extra_state(self) -> Tensor:
         """Return ``rows_seen`` for ``state_dict``. As a buffer, each read would stall a GPU."""
@@ -272,6 +298,8 @@ class PointwiseConstraint(torch.nn.Module):
                 f"skeverywhere reads formats up to {_FORMAT_VERSION}. Upgrade skeverywhere."
             )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if self.tolerance.is_meta:  # With assign=True, the other buffers have just left it.
+            self.tolerance = self._tolerance.to(self.dual_coef.device)
         # The state may come from a run with a larger gamma, or with fewer free rows.
         self.dual_coef.clamp_(max=self._cap).masked_fill_(self.tolerance.isinf(), 0.0)
 
@@ -288,6 +316,8 @@ class IndexedDataset(Dataset):
     dataset : torch.utils.data.Dataset or sequence
         Rows with a length and access by position. Wrap it after any split, so that the
         positions run from 0 to ``len(dataset) - 1``.
+    key : str, default=None
+        For rows that are dicts: row ``i`` is then ``{**dataset[i], key: i}``.
 
     Examples
     --------
@@ -297,21 +327,33 @@ class IndexedDataset(Dataset):
     ...     print(list(words), index)
     ['a', 'b'] tensor([0, 1])
     ['c'] tensor([2])
+    >>> IndexedDataset([{"text": "a"}, {"text": "b"}], key="index")[1]
+    {'text': 'b', 'index': 1}
     """
 
-    def __init__(self, dataset: Any) -> None:
+    key: str | None = None  # For pickles from before it was a parameter.
+
+    def __init__(self, dataset: Any, *, key: str | None = None) -> None:
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise TypeError(
                 "IndexedDataset needs rows with a length and access by position, got "
                 f"{type(dataset).__name__}. Let a stream yield a fixed index with each row."
             )
         self.dataset: Any = dataset
+        self.key = key
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.dataset[index], index
+    def __getitem__(self, index: int) -> Any:
+        row = self.dataset[index]
+        if self.key is None:
+            return row, index
+        if not isinstance(row, Mapping):
+            raise TypeError(f"key is for rows that are dicts, got {type(row).__name__}. Omit it.")
+        if self.key in row:
+            raise ValueError(f"The rows already have an entry {self.key!r}. Pass another key.")
+        return {**row, self.key: index}
 
 
 def _check_tolerance(tolerance: ArrayLike | Tensor, n_samples: int, dtype: torch.dtype) -> Tensor:

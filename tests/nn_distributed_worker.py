@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from skeverywhere.nn import PointwiseConstraint
@@ -42,9 +44,22 @@ def steps():
             yield [(X[i], y[i] + 0.1 * torch.randn(len(i), generator=generator), i) for i in pair]
 
 
-def train(rank, inside):
+def fully_sharded(line, ignore=True):
+    return fsdp.FullyShardedDataParallel(
+        line,
+        device_id=torch.device("cpu"),
+        mixed_precision=fsdp.MixedPrecision(buffer_dtype=torch.bfloat16),
+        ignored_states=[line.constraint] if ignore else None,
+    )
+
+
+def fully_shard(line):
+    return fsdp.fully_shard(line, mesh=init_device_mesh("cpu", (2,)))
+
+
+def train(rank, inside=True, wrap=DistributedDataParallel):
     constraint = make_constraint()
-    model = DistributedDataParallel(Line(constraint if inside else None))
+    model = wrap(Line(constraint if inside else None))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
     for batches in steps():
         X, y, index = batches[rank]
@@ -52,13 +67,19 @@ def train(rank, inside):
         optimizer.zero_grad()
         (losses.mean() + (term if inside else constraint(losses, index))).backward()
         optimizer.step()
-    return {"coef": model.module.coef.detach(), **constraint.state_dict()}
+    return {"losses": model.eval()(*batches[0])[0].detach(), **constraint.state_dict()}
 
 
 def main(rank, folder):
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
-    results = {"inside": train(rank, inside=True), "outside": train(rank, inside=False)}
+    results = {"inside": train(rank), "outside": train(rank, inside=False)}
+    results["FSDP"] = train(rank, wrap=fully_sharded)
+    results["fully_shard"] = train(rank, wrap=fully_shard)
+    try:
+        train(rank, wrap=lambda line: fully_sharded(line, ignore=False))
+    except ValueError as error:
+        results["cast"] = str(error)
 
     constraint = PointwiseConstraint(2, 1.0, step_size=1.0)
     constraint(torch.full((rank,), 3.0), [1] * rank)

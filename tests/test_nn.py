@@ -147,6 +147,30 @@ def test_follows_the_device_and_never_reads_from_it(tolerance):
     assert "n_samples=3" in repr(constraint)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler's own, which it hides.
+@pytest.mark.parametrize("nested", [False, True])
+def test_compiles_once(nested):
+    from torch._dynamo.testing import CompileCounter
+
+    torch.compiler.reset()
+    eager, inner = (PointwiseConstraint(20, np.linspace(0, 2, 20), warmup=30) for _ in "ab")
+
+    def objective(losses, index):
+        for constraint in [inner]:  # The compiler gives up on a frame that breaks in a loop.
+            return constraint(losses.abs(), index)
+
+    counter, n_frames = CompileCounter(), []
+    compiled = torch.compile(objective if nested else inner, backend=counter)
+    for losses, index in random_batches(n_batches=8):
+        losses.requires_grad_()
+        values = compiled(losses, index), eager(losses.abs(), index)
+        assert_close(*values)
+        assert_close(*(torch.autograd.grad(value, losses)[0] * losses for value in values))
+        n_frames.append(counter.frame_count)
+    assert n_frames[0] == n_frames[-1]
+    assert_close(inner.state_dict(), eager.state_dict())
+
+
 def test_needs_no_float64():
     class RefuseFloat64(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -317,6 +341,25 @@ def test_resuming_gives_the_same_result(stop):
     assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("way", ["load", "assign", "reset"])
+def test_the_tolerance_survives_deferred_initialization(way, device):
+    tolerance = np.r_[np.linspace(0, 2, 19), INF]
+    expected = PointwiseConstraint(20, tolerance)
+    with torch.device(device):
+        model = torch.nn.Sequential(PointwiseConstraint(20, tolerance))
+    if way != "assign":
+        model.to_empty(device="cpu")
+    if way == "reset":
+        model[0].reset_parameters()
+    else:
+        expected(*next(random_batches()))
+        model[0].load_state_dict(copy.deepcopy(expected.state_dict()), assign=way == "assign")
+    for batch in random_batches(n_batches=5):
+        assert model[0](*batch) == expected(*batch)
+    assert_close(model[0].state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_format_1_loads():
     # Saved after one call of PointwiseConstraint(4, 1.0) on losses [0, 2, 3, 3].
     constraint = PointwiseConstraint(4, 1.0)
@@ -404,6 +447,18 @@ def test_indexed_dataset_yields_positions_under_shuffling():
     [(rows, index)] = loader
     assert torch.equal(rows, 10 * index)
     assert index.tolist() != sorted(index.tolist()) == list(range(7))
+
+
+def test_indexed_dataset_adds_an_entry_to_dicts():
+    rows = [{"x": 5}, {"x": 7}]
+    assert IndexedDataset(rows)[1] == ({"x": 7}, 1)
+    [batch] = DataLoader(IndexedDataset(rows, key="row"), 2, sampler=[1, 0])
+    assert {key: values.tolist() for key, values in batch.items()} == {"x": [7, 5], "row": [1, 0]}
+    assert rows == [{"x": 5}, {"x": 7}]
+    with pytest.raises(ValueError, match="already have an entry 'x'"):
+        IndexedDataset(rows, key="x")[0]
+    with pytest.raises(TypeError, match="rows that are dicts"):
+        IndexedDataset([(1, 2)], key="row")[0]
 
 
 @pytest.mark.parametrize("stream", [ChainDataset([]), iter([1, 2])])

@@ -51,13 +51,20 @@ def one_process():
             (((1 + constraint.dual_coef[index]) * part).mean() / 2).backward()
         optimizer.step()
     assert constraint.dual_coef.unique().numel() > 3
-    return {"coef": model.coef.detach(), **constraint.state_dict()}
+    return {"losses": model(*batches[0])[0].detach(), **constraint.state_dict()}
 
 
-@pytest.mark.parametrize("place", ["inside", "outside"])
+@pytest.mark.parametrize("place", ["inside", "outside", "FSDP", "fully_shard"])
 def test_two_ranks_match_one_process(ranks, one_process, place):
+    if place == "fully_shard" and torch.__version__ < "2.13":
+        pytest.skip("on gloo, torch 2.7 sums the gradients that 2.13 averages")
     assert_close(ranks[0][place], ranks[1][place], rtol=0, atol=0)
     assert_close(ranks[0][place], one_process)
+
+
+def test_a_cast_of_the_buffers_is_refused(ranks):
+    for rank in ranks:
+        assert "ignored_states=[constraint]" in rank["cast"]
 
 
 def test_a_rank_may_have_an_empty_batch(ranks):

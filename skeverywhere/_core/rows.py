@@ -40,6 +40,11 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without waiting where that is safe. MPS may read a source that has since been freed."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type == "cuda")
+
+
 def unwrap_tensor(values: Any) -> Any:
     """Return a torch tensor as an array, and anything else as it is."""
     if not torch.is_tensor(values):
