@@ -54,6 +54,20 @@ class Tokens(torch.nn.Module):
         return self.head(self.embedding(batch["token"]) * batch["values"])
 
 
+class Unseeded(torch.nn.Module):
+    """A module that each rank draws differently, in every kind of tensor that it holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.rand(3), persistent=False)
+        self.register_buffer("mask", torch.rand(8) < 0.8)
+        self.frozen = torch.nn.Linear(3, 8).requires_grad_(False)
+        self.head = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+
+    def forward(self, X):
+        return self.head(self.frozen(X + self.shift).tanh() * self.mask)
+
+
 def collate(rows):
     return {"token": torch.tensor([int(row[0] > 0) for row in rows]), "values": np.array(rows)}
 

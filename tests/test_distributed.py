@@ -5,16 +5,19 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import joblib
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GridSearchCV
 
 from skeverywhere import InfeasibleToleranceError, Monotonic, Shift
+from skeverywhere._core.group import ProcessGroup
 from skeverywhere.metrics import tail_scorer
 from tests.distributed_worker import EXACT, SHARDS, TRAINED, X, y
 from tests.kinds import regressor
@@ -48,20 +51,21 @@ def models(ranks, name):
     return [results[name] for results in ranks]
 
 
-def outputs(model):
-    return model.decision_function(X) if is_classifier(model) else model.predict(X)
+def outputs(model, rows=X):
+    return model.decision_function(rows) if is_classifier(model) else model.predict(rows)
 
 
 @pytest.mark.parametrize("name", EXACT | TRAINED)
 def test_all_ranks_get_one_model_and_their_own_multipliers(ranks, name):
     first, second = models(ranks, name)
-    assert_array_equal(outputs(first), outputs(second))
+    _, rows, targets, _ = (EXACT | TRAINED)[name]
+    assert_array_equal(outputs(first, rows), outputs(second, rows))
     assert first.certificate_ == second.certificate_
     assert first.tolerance_ == second.tolerance_
-    _, rows, targets, _ = (EXACT | TRAINED)[name]
     for model, shard in zip((first, second), SHARDS, strict=True):
         assert model.dual_coef_.shape == targets[shard].shape
-        assert_array_equal(model.violation_, model.violation(rows[shard], targets[shard]))
+        measured = model.violation(rows[shard], targets[shard])  # With this CPU's rounding.
+        assert_allclose(model.violation_, measured, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -75,6 +79,13 @@ def test_newton_matches_one_process(ranks, name):
     dual_coef = np.concatenate([model.dual_coef_ for model in shards])
     assert dual_coef.any()
     assert_allclose(dual_coef, whole.dual_coef_, rtol=1e-3, atol=1e-3)
+
+
+def test_ranks_may_start_from_different_fits(ranks):
+    exact = regressor(alpha=0.1, tol=1e-12).fit(X, y)
+    for model in models(ranks, "warm"):
+        assert model.certificate_.status == "optimal"
+        assert_allclose(outputs(model), outputs(exact), atol=1e-6)
 
 
 def test_lbfgs_matches_one_process(ranks):
@@ -105,6 +116,11 @@ def test_a_callback_on_one_rank_stops_both(ranks):
 def test_refusals_reach_every_rank(ranks):
     for results in ranks:
         assert "different columns" in str(results["other columns"])
+        assert "different modules" in str(results["other modules"])
+        assert "register_buffer" in str(results["other constants"])
+        assert "different values of alpha" in str(results["other alphas"])
+        assert "<lambda>" in str(results["no pickle"])
+        assert "out of step" in str(results["other solvers"])
         assert "No allowed solver" in str(results["trees"])
 
 
@@ -115,6 +131,32 @@ def test_infeasibility_is_proved_across_ranks(ranks):
     assert first.smallest_tolerance == second.smallest_tolerance
     assert first.smallest_tolerance == pytest.approx(caught.value.smallest_tolerance, rel=1e-6)
     assert_array_equal(np.r_[first.rows, second.rows + SHARDS[1].start], caught.value.rows)
+
+
+@pytest.mark.parametrize(
+    ("backends", "kind", "local_rank", "current", "index"),
+    [
+        ("cuda:nccl", "cuda", 1, 0, 1),
+        ("cpu:gloo,cuda:nccl", "cpu", 5, 0, 1),
+        ("xpu:xccl", "xpu", 1, 3, 3),
+        ("cuda:nccl", "cuda", None, 0, 2),
+    ],
+)
+def test_a_rank_takes_its_own_gpu(backends, kind, local_rank, current, index, monkeypatch):
+    """A machine with four GPUs, after a bare `init_process_group()`."""
+    gpus = MagicMock(current_device=lambda: current)
+    monkeypatch.setattr(torch, "get_device_module", lambda: gpus)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": local_rank} if local_rank else {})
+    answers = {"is_initialized": True, "get_world_size": 8, "get_rank": 6}
+    for name, answer in (answers | {"get_backend_config": backends}).items():
+        monkeypatch.setattr(dist, name, lambda answer=answer: answer)
+    monkeypatch.setattr(ProcessGroup, "_roll_call", lambda *arguments: None)
+    group = ProcessGroup()
+    assert group._device == torch.device(kind)  # With no index, it is the current one.
+    with group.together():
+        gpus.device.assert_called_once_with(index)
+        gpus.device.return_value.__enter__.assert_called_once()
 
 
 def test_a_grid_search_runs_unchanged_on_dask():

@@ -11,6 +11,7 @@ from sklearn.linear_model import LinearRegression, PoissonRegressor, Ridge
 from skeverywhere import LBFGS, MLP, CustomConstraint
 from skeverywhere import PointwiseConstrainedClassifier as Classifier
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
+from skeverywhere._core.group import Group
 from skeverywhere.solvers.training.quasi_newton import QuasiNewton
 from tests.gradient_problems import PROBLEMS, Z, fit, two, y
 
@@ -140,6 +141,6 @@ def test_minimizer_finds_the_point_one_one(function):
         return value.item(), gradient
 
     start = torch.tensor([-1.2, 30.0], dtype=torch.float64)
-    x, is_stationary = QuasiNewton(value_and_gradient).minimize(start, 2000, 1e-15)
+    x, is_stationary = QuasiNewton(value_and_gradient, Group()).minimize(start, 2000, 1e-15)
     assert is_stationary
     assert_allclose(x, 1, atol=1e-4)

@@ -168,7 +168,9 @@ class Kernel(Linear):
         similarity = Similarity(
             copy.deepcopy(self.kernel), self._parameters(problem), self._landmarks(problem, seed)
         )
-        values, vectors = torch.linalg.eigh(similarity(similarity.landmarks))
+        values, vectors = map(
+            problem.group.broadcast, torch.linalg.eigh(similarity(similarity.landmarks))
+        )
         # Smaller eigenvalues are rounding noise, which the normalisation would magnify.
         kept = values > 1e-13 * values.abs().max()
         if not kept.any():
@@ -184,7 +186,7 @@ class Kernel(Linear):
             length = default(*column_moments(*problem.typical, problem.group)) or 1.0
         else:
             length = float(self.length_scale)
-        return {**parameters, "gamma": coefficient(length)}
+        return {**parameters, "gamma": problem.group.broadcast(coefficient(length))}
 
     def _landmarks(self, problem: Problem, seed: int) -> Any:
         """Choose distinct rows from every view: the exact solution lies in the span of all."""

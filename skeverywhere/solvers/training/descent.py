@@ -129,10 +129,11 @@ class Descent:
         self.n_steps = 0
 
     def run_epoch(self) -> None:
-        steps = self._sampler.epoch()
-        with self._live.trainable.training():
+        steps, trainable = self._sampler.epoch(), self._live.trainable
+        with trainable.training():
             for batches in steps:
                 self._step(batches)
+        trainable.group.synchronize(trainable.state())  # Their rounding may differ.
 
     def _step(self, batches: tuple[Batch, ...]) -> None:
         roots: list[Tensor] = []
@@ -149,7 +150,7 @@ class Descent:
                 slopes.append(slope)
         trainable = self._live.trainable
         trainable.clear_gradient()
-        torch.autograd.backward(roots, slopes)
+        trainable.backward(roots, slopes)
         trainable.complete_gradient()
         self._moments.step(self._plan.learning_rate(self.n_steps))
         self.n_steps += 1

@@ -84,7 +84,7 @@ class AugmentedLagrangian:
     def __init__(self, live: LiveProblem, chunk_size: int) -> None:
         self._live, self._group = live, live.problem.group
         self._chunks = live.chunks(chunk_size)
-        self._minimizer = QuasiNewton(self._value_and_gradient)
+        self._minimizer = QuasiNewton(self._value_and_gradient, self._group)
         live.refresh(self._chunks)
         self._parts = {term: Augmentation(term, self._mean_loss(term)) for term in live.constraints}
 
@@ -113,7 +113,7 @@ class AugmentedLagrangian:
                 values.append(value.sum())
                 roots.append(losses)
                 slopes.append(slope)
-            torch.autograd.backward(roots, slopes)
+            trainable.backward(roots, slopes)
         return self._group.total(torch.stack(values).sum().item())
 
     def _augmented(self, term: LiveTerm, losses: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,7 +157,8 @@ class AugmentedLagrangian:
         def value_and_gradient(position: Tensor) -> tuple[float, Tensor]:
             return self._sum_over_rows(position, excess), self._group.sum(trainable.gradient())
 
-        trainable, minimizer = self._live.trainable, QuasiNewton(value_and_gradient, margin)
+        trainable = self._live.trainable
+        minimizer = QuasiNewton(value_and_gradient, self._group, margin)
         trainable.move_to(minimizer.minimize(trainable.position(), n_passes, 1e-12)[0])
 
     def rescale(self) -> None:

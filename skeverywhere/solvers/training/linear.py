@@ -21,7 +21,7 @@ from skeverywhere.solvers.training.trainable import Trainable
 
 
 class SparseBatch(NamedTuple):
-    """CSR rows as dense tensors, which every device can multiply through `embedding_bag`."""
+    """CSR rows as dense tensors, which need no sparse kernels beyond `embedding_bag`."""
 
     columns: Tensor
     starts: Tensor
@@ -73,6 +73,7 @@ class TrainableLinear(Trainable):
 
         self._slopes, self._offset = self._send(slopes), self._send(offset)
         self.parameters = [self._slopes, self._offset][: 1 + problem.intercept]
+        group.synchronize(self.parameters)
         for parameter in self.parameters:
             parameter.requires_grad_()
         self._resident = [self._send(t) for t in (self._transform, self._center, self._baseline)]
@@ -106,7 +107,7 @@ class TrainableLinear(Trainable):
             outputs.append(torch.add(baseline, product + self._offset, alpha=self._spread))
         return outputs
 
-    def penalty(self) -> float:
+    def _penalty(self) -> float:
         coef = apply(self._resident[0], self._slopes.detach())
         return self._ridge / 2 * coef.square().sum().item()
 

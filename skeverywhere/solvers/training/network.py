@@ -15,12 +15,27 @@ from skeverywhere._core.rows import CPU, Index, Rows
 from skeverywhere.models.network import Network, NetworkFunction
 from skeverywhere.solvers.base import Settings
 from skeverywhere.solvers.training.batches import Batch, Feed, feed
-from skeverywhere.solvers.training.randomness import bookmark
+from skeverywhere.solvers.training.randomness import bookmark, seeded
 from skeverywhere.solvers.training.trainable import Trainable
 
 
 def _shapes(function: NetworkFunction) -> dict[str, Any]:
     return {name: getattr(value, "shape", None) for name, value in function.state_dict().items()}
+
+
+@torch.no_grad()
+def _synchronize(function: NetworkFunction, problem: Problem) -> None:
+    """Give every rank the first one's network, since a user's module may be unseeded."""
+    problem.group.synchronize([*function.parameters(), *function.buffers()])
+    [batch] = problem.group.broadcast([function.take(problem.train, slice(4), CPU)])
+    with seeded(0, CPU):
+        own = function.module(function.inputs(batch))
+    first = problem.group.broadcast(own)
+    if (own - first).abs().max() > 0.05 * first.abs().max():  # Beyond even half precision.
+        raise ValueError(
+            "The ranks' modules give different outputs, though their parameters and buffers are "
+            "equal. Keep random constants with register_buffer, or seed every rank alike."
+        )
 
 
 class TrainableNetwork(Trainable):
@@ -37,6 +52,8 @@ class TrainableNetwork(Trainable):
         if isinstance(start, NetworkFunction) and _shapes(start) == _shapes(function):
             function.load_state_dict(start.state_dict())
             self.is_warm = True
+        if self.group.size > 1:
+            _synchronize(function, problem)
         self._function = function
         self._precision = function.training_dtype or function.dtype
         self._module = deepcopy(function.module).to(dtype=function.training_dtype).to(self.device)
@@ -99,7 +116,7 @@ class TrainableNetwork(Trainable):
             norm.train()
         return outputs
 
-    def penalty(self) -> float:
+    def _penalty(self) -> float:
         norms = [weight.detach().to(self.dtype).square().sum() for weight in self._weights]
         return self._alpha / 2 * float(sum(norms))
 

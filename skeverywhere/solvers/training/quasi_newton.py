@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skeverywhere._core.group import Group
+
 HISTORY_SIZE = 20
 DECREASE, CURVATURE = 1e-4, 0.9  # The constants of the two Wolfe conditions.
 MOST_TRIALS = 20
@@ -27,18 +29,28 @@ class Point(NamedTuple):
 
 
 class QuasiNewton:
-    """A minimiser that keeps its curvature between calls, for a function that changes little."""
+    """A minimiser that keeps its curvature between calls, for a function that changes little.
+
+    In a group, the first rank chooses every point.
+    """
 
     def __init__(
-        self, function: Callable[[Tensor], tuple[float, Tensor]], first_step: float = 0.1
+        self,
+        function: Callable[[Tensor], tuple[float, Tensor]],
+        group: Group,
+        first_step: float = 0.1,
     ) -> None:
-        self._function, self._first_step = function, first_step
+        self._function, self._group, self._first_step = function, group, first_step
         self._pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY_SIZE)
         self.n_evaluations = 0
 
     def _at(self, x: Tensor) -> Point:
         self.n_evaluations += 1
+        x = self._group.broadcast(x)
         return Point(x, *self._function(x))
+
+    def _dot(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._group.broadcast(a.dot(b))
 
     def _direction(self, gradient: Tensor) -> Tensor:
         """Return minus the estimated inverse Hessian times the gradient."""
@@ -57,7 +69,7 @@ class QuasiNewton:
     def _search(self, point: Point, smallest_gain: float) -> Point | None:
         """Return a lower point along the next direction, if there is a gain to be had."""
         direction = self._direction(point.gradient)
-        slope = point.gradient.dot(direction).item()
+        slope = self._dot(point.gradient, direction).item()
         short, long, length, best = 0.0, math.inf, 1.0, None
         for _ in range(MOST_TRIALS):
             if not -slope * length > smallest_gain:
@@ -66,7 +78,7 @@ class QuasiNewton:
             rise = trial.value - point.value
             if not rise <= DECREASE * length * slope:  # NaN counts as too far.
                 long = length
-            elif trial.gradient.dot(direction).item() < CURVATURE * slope:
+            elif self._dot(trial.gradient, direction).item() < CURVATURE * slope:
                 short, best = length, trial
             else:
                 return trial
@@ -89,7 +101,7 @@ class QuasiNewton:
             lower = self._search(point, rtol * abs(point.value))
             if lower is not None:
                 step, change = lower.x - point.x, lower.gradient - point.gradient
-                if (curvature := step.dot(change)) > 0:
+                if (curvature := self._dot(step, change)) > 0:
                     self._pairs.append((step, change, curvature))
                 point = lower
             elif self._pairs:

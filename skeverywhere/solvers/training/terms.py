@@ -119,7 +119,7 @@ class Cohort:
         outputs = dict(zip(self._views, self._trainable.outputs(self._views, batch), strict=True))
         for live in self.terms:
             z = live.term.combine(outputs.__getitem__)
-            live.z.index_copy_(0, batch.index, z.detach())
+            live.z.index_put_((batch.index,), z.detach())  # MPS lacks index_copy in torch 2.7.
             yield live, live.term.loss.value(z, live.target.index_select(0, batch.index))
 
 

@@ -51,9 +51,13 @@ class Trainable(ABC):
     def outputs(self, views: Sequence[Rows], batch: Batch) -> list[Tensor]:
         """Return the outputs on the same rows of each view, under the same random draws."""
 
-    @abstractmethod
     def penalty(self) -> float:
         """Return (alpha/2)·‖weights‖²."""
+        return self.group.broadcast(self._penalty())
+
+    @abstractmethod
+    def _penalty(self) -> float:
+        """Return the penalty as this rank rounds it."""
 
     @abstractmethod
     def add_penalty_gradient(self) -> None:
@@ -88,6 +92,13 @@ class Trainable(ABC):
     def clear_gradient(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def backward(self, losses: list[Tensor], slopes: list[Tensor]) -> None:
+        """Add the gradient of Σ slopes·losses to the parameters' `grad`, which is left dense."""
+        torch.autograd.backward(losses, slopes)
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                parameter.grad = gradient.to_dense()
 
     def complete_gradient(self) -> None:
         """Turn the gradient of this rank's terms into that of the whole objective."""
