@@ -1,7 +1,8 @@
 """Run the solvers on a pretend accelerator, and print how each fit compares with the CPU's.
 
 Its tensors hold CPU data, and refuse what CUDA refuses: an operation that mixes devices, and a
-conversion to NumPy. A backend cannot be unregistered, so this runs in a process of its own.
+conversion to NumPy. They also refuse what fails on MPS: a copy that does not wait and, except for
+`newton`, `index_copy`. A backend cannot be unregistered, so this runs in a process of its own.
 """
 
 import json
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 MIXING = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 # The host must wait for the results of these.
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal}
+missing = set()
 counts = {"operations": 0, "waits": 0, "waits_in_epochs": 0}
 
 
@@ -64,6 +66,8 @@ def run(operation, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     on_host = [tensor for tensor in tensors if not isinstance(tensor, Remote)]
     name = operation.overloadpacket
+    if name in missing:
+        raise NotImplementedError(f"The pretend device has no kernel for {name}.")
     writes_to_host = operation._schema.is_mutable and any(args[0] is t for t in on_host)
     if name not in MIXING and (writes_to_host or any(tensor.ndim for tensor in on_host)):
         raise RuntimeError(f"{operation} mixes the CPU and the pretend device.")
@@ -89,6 +93,7 @@ def run(operation, *args, **kwargs):
 
 
 def copy_from(source, destination, non_blocking=False):
+    assert not non_blocking
     return run(aten.copy_.default, destination, source)
 
 
@@ -132,10 +137,18 @@ def planted_fault():
     return model.set_params(model=layer), X, y
 
 
+def old_card():
+    """It takes copies, and computes nothing."""
+    missing.update({aten.add, aten.mm, aten.addmm})
+    return CASES["adam, MLP"]()
+
+
 if __name__ == "__main__":
     descent.Descent.run_epoch = watched_epoch
     results = {}
-    for name, case in {**CASES, "planted fault": planted_fault, "streamed": streamed}.items():
+    special = {"planted fault": planted_fault, "streamed": streamed, "old card": old_card}
+    for name, case in (CASES | special).items():
+        missing = set() if name.startswith("newton") else {aten.index_copy, aten.index_copy_}
         try:
             results[name] = compare(case)
         except Exception:

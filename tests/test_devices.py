@@ -12,8 +12,9 @@ import torch
 from numpy.testing import assert_allclose
 
 from skeverywhere import MLP, Invariance, Module, PointwiseConstrainedRegressor
+from skeverywhere.solvers import devices
 from skeverywhere.solvers.training import trainable
-from tests.device_cases import CASES, X, outputs, y
+from tests.device_cases import CASES, X, X_sparse, outputs, y
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 needs_accelerator = pytest.mark.skipif(ACCELERATOR is None, reason="needs a GPU")
@@ -32,6 +33,7 @@ def pretend():
 # One test, so that parallel workers do not each start the process.
 def test_pretend_device(pretend):
     assert "mixes the CPU and the pretend device" in pretend["planted fault"]["error"]
+    assert "device='pretend' is not available here" in pretend["old card"]["error"]
     for name in [*CASES, "streamed"]:
         result = pretend[name]
         assert "error" not in result, f"{name}: {result['error']}"
@@ -56,6 +58,51 @@ def test_adam_without_float64(name, monkeypatch):
 def test_missing_device_is_named():
     with pytest.raises(ValueError, match="device='cuda:99' is not available"):
         PointwiseConstrainedRegressor(model="mlp", device="cuda:99").fit(X, y)
+
+
+def test_auto_tries_a_broken_device_once(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))
+    devices._works.cache_clear()
+    with pytest.warns(UserWarning, match="finds a meta device, but cannot compute") as caught:
+        assert PointwiseConstrainedRegressor().fit(X, y).device_ == "cpu"
+    assert len(caught) == 1
+    assert PointwiseConstrainedRegressor().fit(X, y).device_ == "cpu"
+
+
+def bags():
+    return torch.nn.EmbeddingBag(2, 1)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "rows", "targets", "reason"),
+    [
+        ({"solver": "newton"}, X, y, "solver needs float64"),
+        ({"model": "mlp"}, X, y + 1e7, "offset or scale"),
+        ({"model": "mlp"}, X, y * 1e20, "offset or scale"),
+        ({}, X, y * 1e-20, "offset or scale"),
+        ({"model": torch.nn.Linear(3, 1).double()}, X, y, "module holds float64"),
+        ({"model": Module(lambda: torch.nn.Linear(3, 1).double())}, X, y, "module holds float64"),
+        ({"model": Module(bags)}, 1 * (X > 0), y, "torch 2.10"),
+        ({}, X_sparse, y, "torch 2.10"),
+        ({"model": "mlp"}, X_sparse, y + 100, None),
+        ({"model": Module(lambda: torch.nn.Linear(3, 1))}, X, y, None),
+    ],
+)
+def test_what_mps_cannot_take_stays_on_the_cpu(parameters, rows, targets, reason, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    monkeypatch.setattr(devices, "_failure", lambda device: None)
+    monkeypatch.setattr(devices, "_works", lambda device: pytest.fail("MPS was chosen"))
+    model = PointwiseConstrainedRegressor(None, **{"solver": "adam", "max_iter": 9} | parameters)
+    before = torch.get_rng_state()
+    if reason is None:
+        with pytest.raises(pytest.fail.Exception, match="MPS was chosen"):
+            model.fit(rows, targets)
+    else:
+        assert model.fit(rows, targets).device_ == "cpu"
+        with pytest.raises(ValueError, match=f"device='mps' cannot be used: .*{reason}"):
+            model.set_params(device="mps").fit(rows, targets)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 @needs_accelerator

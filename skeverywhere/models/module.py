@@ -1,5 +1,7 @@
 """A user's own torch module as a model."""
 
+import re
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -14,6 +16,10 @@ from skeverywhere._core.rows import CPU, DenseRows, Index, Rows, numeric_rows
 from skeverywhere._core.tasks import Task
 from skeverywhere.models.network import Network, NetworkFunction
 from skeverywhere.models.records import Collate, record_rows
+
+# Names of autograd nodes: those that give probabilities, and those that only rearrange them.
+SQUASHING = re.compile(r"(Sigmoid|Hardsigmoid|Softmax)Backward")
+REARRANGING = re.compile(r"(View|UnsafeView|Reshape|Squeeze|Unsqueeze|Select|Slice|Clone|ToCopy)")
 
 
 class ModuleFunction(NetworkFunction):
@@ -113,12 +119,17 @@ class Module(Network):
             X = X.astype(np.int64, copy=False)  # Tokens must not turn into floats.
         return numeric_rows(X, allow_nd=True)
 
-    def _build(self, problem: Problem, seed: int) -> ModuleFunction:
+    def _instance(self) -> nn.Module:
+        """Return the user's module, or a new one from their function. It must not be changed."""
         module = self.module if isinstance(self.module, nn.Module) else self.module()
         if not isinstance(module, nn.Module):
             raise ValueError(
                 f"module() must return a torch.nn.Module; got {type(module).__name__}."
             )
+        return module
+
+    def _build(self, problem: Problem, seed: int) -> ModuleFunction:
+        module = self._instance()
         if not any(p.requires_grad for p in module.parameters()):
             raise ValueError("The module has no parameters that require gradients: nothing to fit.")
         # A factory's result is copied too, since it may hold a shared, pretrained part.
@@ -134,6 +145,9 @@ def _check_output(function: ModuleFunction, problem: Problem) -> None:
     n_outputs = problem.task.n_outputs
     # With as many rows as outputs, a transposed result would pass.
     index = np.arange(2 if n_outputs == 3 else 3) % len(problem.train)
+    if problem.task.is_classification:
+        _warn_of_probabilities(function.module(function.take(problem.train, index, CPU)))
+    # Last, since a module that keeps an activation with its graph cannot be copied.
     with torch.no_grad():
         output = function.module(function.take(problem.train, index, CPU))
     shape = (len(index), n_outputs)
@@ -149,3 +163,16 @@ def _check_output(function: ModuleFunction, problem: Problem) -> None:
         f"For a batch of {len(index)} rows, the module must return a tensor of shape {shape}, "
         f"{meaning}; got {got}. Change its last layer, or wrap it."
     )
+
+
+def _warn_of_probabilities(output: Any) -> None:
+    """Find the last operation in the autograd graph, which shows functions as well as layers."""
+    node = getattr(output, "grad_fn", None)
+    while node is not None and REARRANGING.match(node.name()):
+        node = node.next_functions[0][0]
+    if node is not None and (found := SQUASHING.match(node.name())):
+        warnings.warn(
+            f"The module ends in a {found[1].lower()}, but its outputs are read as logits, so the "
+            "predicted probabilities cannot come near 0 or 1. Remove that last step.",
+            stacklevel=2,
+        )
