@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.group import Group
+from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
 from skeverywhere._estimators.validation import resolve_model
 from skeverywhere.box import Box
@@ -156,6 +157,7 @@ def _design_size(model: Any, evaluations: Evaluations) -> int:
     return int(min(size, max(budget / 4, 1.25 * least)))
 
 
+@torch_defaults()
 def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
     domain, model = evaluations.domain, resolve_model(estimator.model)
     size = _design_size(model, evaluations)

@@ -39,7 +39,7 @@ def holds(problem: Problem, outputs: Outputs) -> bool:
 
 
 def penalty(problem: Problem, function: Function) -> float:
-    return problem.alpha / 2 * function.squared_norm()
+    return problem.group.broadcast(problem.alpha / 2 * function.squared_norm())
 
 
 def cost_and_complementarity(

@@ -135,7 +135,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         ndarray of shape (n_samples, n_classes)
             Columns follow `classes_`.
         """
-        return log_probabilities(torch.tensor(self._fitted(X).outputs(X))).numpy()
+        return log_probabilities(torch.from_numpy(self._fitted(X).outputs(X))).numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probability of each class.

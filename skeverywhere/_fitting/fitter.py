@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, cast
 
 import numpy as np
+import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from skeverywhere._core.group import Group
@@ -22,6 +23,7 @@ from skeverywhere._core.problem import (
     output_cache,
 )
 from skeverywhere._core.rows import Table
+from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere._fitting import reporting
 from skeverywhere._fitting.monitor import Monitor, Observer
@@ -68,7 +70,13 @@ class Fitter:
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         self.spec, self.data = spec, TrainingSet(spec, X, y, sample_weight, group)
         self._model, self._seed = spec.model, group.gather(spec.seed)[0]
+        if len(set(group.gather((spec.alpha, spec.intercept, spec.tolerance_quantile)))) > 1:
+            raise ValueError(
+                "The ranks have different values of alpha, fit_intercept or tolerance_quantile. "
+                "Give each the same parameters."
+            )
         self._shows_solver = spec.verbose
+        self._devices: dict[type[Solver], torch.device] = {}
         self._last: Solution | None = None
         self._ordinary: tuple[Solution, dict[str, np.ndarray]] | None = None
         self._auto_tolerance, self._worst_error = math.nan, math.inf
@@ -108,6 +116,7 @@ class Fitter:
                 self._last = None  # Only an optimal fit ends in the same place from any start.
             yield result
 
+    @torch_defaults()
     def solve(self, tolerance: Request, gamma: float, callback: Callback | None = None) -> Result:
         return self._result(self._optimize(tolerance, gamma, callback))
 
@@ -180,6 +189,7 @@ class Fitter:
             }
             self._last = replace(last, multipliers=resized, preliminary=False)
 
+    @torch_defaults()
     def _is_flattened(self, result: Result) -> bool:
         """Say whether hard constraints leave a model that explains little of what it could."""
         spec, train = self.spec, self.data.train
@@ -187,6 +197,7 @@ class Fitter:
             constraint.gamma == math.inf and result.by_constraint[name].dual_coef_.any()
             for name, constraint in spec.constraints.items()
         )
+        binds = any(train.group.gather(binds))
         # A plain linear model shows a flat effect in its coefficients.
         if (
             spec.objective
@@ -220,6 +231,7 @@ class Fitter:
         loose = self.data.problem(slack * tolerance, math.inf)
         return holds(replace(loose, terms={BOUND: loose.terms[BOUND]}), output_cache(nearest))
 
+    @torch_defaults()
     def smallest_tolerance(
         self, tolerance: Request
     ) -> tuple[float, InfeasibleToleranceError | None]:
@@ -247,8 +259,9 @@ class Fitter:
     def _configure(self, problem: Problem) -> tuple[Solver, Settings]:
         spec = self.spec
         solver = select_solver(spec.solvers, problem, self._model)
-        device = select_device(spec.device, solver)
-        return solver, Settings(spec.tol, spec.max_iter, device, self._seed)
+        if (kind := type(solver)) not in self._devices:
+            self._devices[kind] = select_device(spec.device, solver, problem, self._model)
+        return solver, Settings(spec.tol, spec.max_iter, self._devices[kind], self._seed)
 
     def _run(
         self,
@@ -264,7 +277,11 @@ class Fitter:
         title = "ordinary fit" if preliminary else type(solver).__name__.lower()
         with Monitor(title, self._shows_solver and problem.group.rank == 0, observer) as monitor:
             settings = replace(settings, report=monitor, preliminary=preliminary)
-            return solver._solve(problem, self._model, start, settings), monitor.history()
+            solution = solver._solve(problem, self._model, start, settings)
+        if isinstance(function := solution.function, LinearFunction):
+            coef, intercept = problem.group.broadcast((function.coef, function.intercept))
+            solution = replace(solution, function=replace(function, coef=coef, intercept=intercept))
+        return solution, monitor.history()
 
     def _rule(self, tolerance: Request, gamma: float) -> Tolerance:
         if is_smallest(tolerance):

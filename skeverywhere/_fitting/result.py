@@ -16,6 +16,7 @@ from skeverywhere._core.problem import Function, Key, Term, output_cache
 from skeverywhere._core.rows import Rows, Table, unwrap_tensor
 from skeverywhere._core.sample import Sample, check_lengths, equal_weights
 from skeverywhere._core.tasks import Task
+from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere.constraints import Constraint
 from skeverywhere.requirements import Requirement
@@ -55,7 +56,8 @@ class Predictor:
                 f"{box}. There a polynomial strays quickly, and no requirement is known to hold.",
                 stacklevel=3,
             )
-        outputs = self.function.outputs(self.rows(X))
+        with torch_defaults():
+            outputs = self.function.outputs(self.rows(X))
         if not (finite := np.isfinite(outputs)).all():
             warnings.warn(
                 f"The outputs of {np.count_nonzero(~finite.all(axis=1)):,} of {len(outputs):,} "
@@ -65,11 +67,13 @@ class Predictor:
             )
         return outputs
 
+    @torch_defaults()
     def losses(self, X: Table, y: Table) -> np.ndarray:
         """Return each row's loss, which counts both sides even where the bound sees one."""
         term = self._sample(X, y).term(self.task.loss)
         return term.loss.value(term.combine(output_cache(self.function)), term.target).numpy()
 
+    @torch_defaults()
     def measure(self, X: Table, y: Table = None, constraint: str | None = None) -> Measures:
         """Measure rows against a constraint, or by default against the error bound."""
         outputs, terms = output_cache(self.function), self._terms(self._sample(X, y), constraint)

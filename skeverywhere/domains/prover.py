@@ -7,6 +7,7 @@ import numpy as np
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.problem import Function
+from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._fitting.domain import collapsed
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.spec import Transformer
@@ -68,6 +69,7 @@ class Prover:
     def holds_identically(self, claim: Claim) -> bool:
         return claim.axis in self._held and claim.limit >= 0
 
+    @torch_defaults()
     def prove(self, function: Function, claim: Claim, progress: Progress | None = None) -> Attempt:
         nowhere = np.empty((0, len(self.domain.axes)))
         if claim.axis in self._held:

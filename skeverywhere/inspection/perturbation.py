@@ -49,7 +49,7 @@ def sensitivity(estimator: Any, by: ArrayLike, *, rows: ArrayLike | None = None)
         raise ValueError(f"by would take a tolerance below zero, to {loosened.min():.4g}.")
     held = mass > 0  # The others add nothing, and their tolerance may be infinite.
     threshold = result.bounded_loss.threshold
-    before, after = (threshold(torch.tensor(t[held])).numpy() for t in (tolerance, loosened))
+    before, after = (threshold(torch.from_numpy(t[held])).numpy() for t in (tolerance, loosened))
     return float(mass[held] @ (before - after))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from skeverywhere._core.rows import Index, Rows
+from skeverywhere._core.rows import Index, Rows, to_device
 
 Collate = Callable[[list[Any]], Any]
 
@@ -20,8 +20,7 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
     if torch.is_tensor(batch):
         if dtype is not None and batch.is_floating_point():
             batch = batch.to(dtype)
-        # Only a copy from the host may go on while the host does other work.
-        return batch.to(device, non_blocking=batch.is_cpu)
+        return to_device(batch, device)
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

@@ -17,7 +17,7 @@ from skeverywhere._core.losses.base import (
 )
 
 SIGNS = {"both": (1.0, -1.0), "over": (1.0,), "under": (-1.0,)}
-TWO = torch.tensor(2.0, dtype=torch.float64)  # A scalar on the CPU goes with any device.
+TWO = torch.tensor(2.0, dtype=torch.float64, device="cpu")  # A CPU scalar goes with any device.
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ def minimize(
     while ending is None:
         gradient = iterate.gradient()
         direction = system.solve(iterate, gradient)
-        line = Line(direction, program.changes(direction.theta), -dot(gradient, direction.theta))
+        direction = direction._replace(theta=program.group.broadcast(direction.theta))
+        decrement = program.group.broadcast(-dot(gradient, direction.theta))
+        line = Line(direction, program.changes(direction.theta), decrement)
         step = line_search(iterate, line)
         n_iter, n_inner = n_iter + 1, n_inner + 1
 

@@ -154,7 +154,7 @@ def fit_basis(
         basis = stack.whiten() if whitenable else stack.scale_columns()
     if ridge == 0:
         _refuse_underflow(train.rows, basis.deviation, mean, group)
-    return basis
+    return group.broadcast(basis)
 
 
 def whitening(
@@ -172,7 +172,7 @@ def whitening(
     # Adam scales each coordinate by itself, and does best on the principal axes.
     scaled = basis.inverse * stack.column_scale(basis.deviation)
     axes = torch.linalg.svd(scaled, full_matrices=False).U
-    return basis.transform @ axes, axes.T @ basis.inverse
+    return group.broadcast((basis.transform @ axes, axes.T @ basis.inverse))
 
 
 def mean_squares(view: View, center: Tensor, group: Group) -> Tensor:
@@ -245,7 +245,8 @@ class _Stack(NamedTuple):
 
         # The Gram matrix squares the condition number and has lost too much. Its eigenvectors
         # still give the weak directions columns of their own, and QR keeps each column's digits.
-        basis = self._orthogonalize(deviation, scale, torch.linalg.eigh(gram)[1].flip(1))
+        frame = self.group.broadcast(torch.linalg.eigh(gram)[1].flip(1))
+        basis = self._orthogonalize(deviation, scale, frame)
         if self.ridge == 0 and basis.rank < scale.count_nonzero():
             warnings.warn(
                 f"The columns are collinear to rounding: rank {basis.rank} of {size}. With "

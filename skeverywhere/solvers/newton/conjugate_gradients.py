@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import Curvature, row_sum
 from skeverywhere.solvers.newton.design import Design
 from skeverywhere.solvers.newton.envelopes import ActiveHessian
@@ -21,6 +22,7 @@ def conjugate_gradients(
     accuracy: float,
     max_iter: int,
     check_every: int,
+    group: Group,
 ) -> Tensor:
     """Solve operator(x) = rhs, until the residual has shrunk by the factor `accuracy`."""
     x, residual = torch.zeros_like(rhs), rhs.clone()
@@ -28,6 +30,7 @@ def conjugate_gradients(
     size = (residual * direction).sum()
     goal = accuracy**2 * size
     for iteration in range(1, max_iter + 1):
+        direction = group.broadcast(direction)
         product = operator(direction)
         second_derivative = (direction * product).sum()
         step = torch.where(second_derivative > 0, size / second_derivative, 0.0)
@@ -35,7 +38,7 @@ def conjugate_gradients(
         residual.addcmul_(step, product, value=-1)
         preconditioned = preconditioner(residual)
         size, previous = (residual * preconditioned).sum(), size
-        if iteration % check_every == 0 and not size > goal:
+        if iteration % check_every == 0 and not group.broadcast(bool(size > goal)):
             break
         direction = preconditioned.addcmul_(
             torch.where(previous > 0, size / previous, 0.0), direction
@@ -72,7 +75,7 @@ class IterativeSystem:
         settings = program.settings
         limits = settings.proof_accuracy if self._exact else settings.step_accuracy
         step = conjugate_gradients(
-            hessian_times, preconditioner, -gradient, *limits, settings.check_every
+            hessian_times, preconditioner, -gradient, *limits, settings.check_every, program.group
         )
         self._exact = False
         if scales.logits:

@@ -37,8 +37,8 @@ def line_search(start: Iterate, line: Line) -> Step:
     program, settings, decrement = start.program, start.program.settings, line.decrement
     duals = [dual and dual._replace(held=None) for dual in start.duals]
     changes = [line.outputs[part.source] for part in program.parts]
-    penalty_slope = dot(start.penalty[1], line.theta)
-    penalty_curvature = dot(program.penalty.times(line.theta), line.theta)
+    penalty_slope = program.group.broadcast(dot(start.penalty[1], line.theta))
+    penalty_curvature = program.group.broadcast(dot(program.penalty.times(line.theta), line.theta))
 
     def move(length: float) -> Iterate:
         moved = [z.add(dz, alpha=length) for z, dz in zip(start.outputs, line.outputs, strict=True)]

@@ -57,7 +57,7 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
     total_slope = _total_slope(program, slopes)
     allowed = program.settings.largest_residual * (total_slope + _norm(penalty_slope))
     allowed += 1e-14 * scales.unit / scales.spread
-    if not residual <= allowed:
+    if not group.broadcast(residual <= allowed):
         return TRIVIAL
 
     value = group.total(sum(m.value for m in minorants)) + penalty - dot(bent, line.theta) / 2
@@ -71,8 +71,9 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
     # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
     reach = _norm(iterate.theta[: basis.rank]) + _norm(line.theta) + scales.spread
     value -= residual * reach + total_slope * basis.distortion(iterate.theta)
-    if value > 0 and program.stated:
+    if group.broadcast(value > 0) and program.stated:
         value -= _cost_in_stated_columns(program, slopes, iterate.theta + line.theta, allowed)
+    value = group.broadcast(value)
     return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL
 
 

@@ -206,7 +206,6 @@ class Iterate:
             if point.dual.rho:
                 change = point.multipliers - point.dual.multipliers
                 movement += dot(weight * change, change) / point.dual.rho
-        total_of = self.program.group.total
-        return Progress(
-            total_of(primal) + self.penalty[0], total_of(complementarity), total_of(movement)
-        )
+        group = self.program.group
+        primal += self.penalty[0] / group.size  # So that every rank gets the same sum.
+        return Progress(*map(group.total, (primal, complementarity, movement)))

@@ -179,7 +179,7 @@ def _first_guess(
     cold = Start.cold(program, cache.parameters(None))
     if start is None:
         return cold
-    theta = cache.parameters(start.function)
+    theta = program.group.broadcast(cache.parameters(start.function))
     # A model of data on another scale is far worse than none.
     is_foreign = start.cache is None
     worst = cache.settings.worst_warm_start
