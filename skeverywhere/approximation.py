@@ -69,7 +69,7 @@ def approximate(
         Further requirements, such as :class:`Increasing`, by name.
     max_evaluations : int, default=None
         The most rows to pass to `function`, at least 16. A quarter is kept for checking the final
-        model. None allows what the searches ask for: 5,000 to 25,000 for each column.
+        model. None allows what the searches ask for: 6,000 to 25,000 for each column.
     random_state : int, RandomState or None, default=0
         The seed of the points, and of the model.
 

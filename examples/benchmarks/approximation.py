@@ -34,7 +34,7 @@ def rows(box, unit):
 
 
 def worst_error(predict, function, box):
-    """Search all corners and 400,000 points, half on faces, and climb from the worst 30."""
+    """Search all corners and 600,000 points, most on faces, and climb from the worst 100 apart."""
     n_columns = len(box)
 
     def errors(unit):
@@ -45,13 +45,13 @@ def worst_error(predict, function, box):
         values = errors(np.vstack([point, point + np.diag(steps)])) / largest
         return -values[0], (values[0] - values[1:]) / steps
 
-    inside, faces = RNG.random((2, 200_000, n_columns))
     corners = list(itertools.product([0, 1], repeat=n_columns))
-    points = np.vstack([corners, inside, (3 * faces - 1).clip(0, 1)])
-    points = np.unique(points, axis=0)
+    spread = [(k * (RNG.random((200_000, n_columns)) - 0.5) + 0.5).clip(0, 1) for k in (1, 3, 6)]
+    points = np.unique(np.vstack([corners, *spread]), axis=0)
     found = np.concatenate([errors(part) for part in np.array_split(points, 40)])
-    largest, bounds = found.max(), [(0, 1)] * n_columns
-    climbs = (minimize(negated, x, jac=True, bounds=bounds) for x in points[found.argsort()[-30:]])
+    points, largest, bounds = points[np.argsort(-found)], found.max(), [(0, 1)] * n_columns
+    firsts = np.unique((3 * points[:20_000]).round(), axis=0, return_index=True)[1]
+    climbs = (minimize(negated, x, jac=True, bounds=bounds) for x in points[np.sort(firsts)[:100]])
     return largest * max(1, *(-climb.fun for climb in climbs))
 
 

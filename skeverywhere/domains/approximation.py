@@ -23,7 +23,7 @@ from skeverywhere.tolerances import Relative
 BAND = "band"
 MARGIN = 0.05  # Of the tolerance. Between its points the error bulges.
 # Evaluations for each column: in the first design, in a round's search, and in a verdict's.
-DESIGN, LIGHT_SEARCH, STRONG_SEARCH = 128, 400, 5000
+DESIGN, LIGHT_SEARCH, STRONG_SEARCH = 128, 400, 8000
 MOST_ADDED = 100  # In a round, of the worst points and of a random choice of the others.
 FAR_OUTPUT = 800.0  # A logit or a logarithm beyond this rounds to its limit.
 

@@ -17,7 +17,7 @@ from skeverywhere.requirements import EPS, Approximates
 from skeverywhere.tolerances import Relative
 
 ERROR = Claim(np.ones(1), None, 0, math.inf)  # What the search maximises.
-N_STARTS, N_CELLS = 1000, 1000
+N_STARTS, N_CELLS = 1000, 4000
 SWEEP_STEPS = (0.2, 0.07)  # Shares of an axis.
 BLACK_BOX = "The function is a black box, so a larger error may exist."
 
