@@ -12,12 +12,14 @@ from torch import Tensor
 
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
+from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.tasks import Task
 
 # A term's key is (owner, part). The owner is a constraint's name or one of these two, which no
-# name can equal. A constraint with several transforms has a part for each.
+# name can equal. A constraint with several transforms has a part for each. So has a bound on a
+# lopsided loss for each side, and BOUND is then only the first of two.
 Key = tuple[str, int]
 ERROR_BOUND = "__tolerance__"
 OBJECTIVE = "__objective__"
@@ -58,14 +60,19 @@ class Term:
     def threshold(self) -> Tensor:
         if self.tolerance is None:
             return torch.tensor(math.inf, dtype=torch.float64).expand(len(self))
-        if self.tolerance.stride(0) == 0:  # One number for all rows stays one number.
+        if self.tolerance.stride(0) == 0 and self.loss.link is IDENTITY:  # One number stays one.
             return self.loss.threshold(self.tolerance[:1]).expand(len(self))
-        return self.loss.threshold(self.tolerance)
+        return self.loss.row_threshold(self.tolerance, self.target)
 
     @property
     def constant(self) -> float:
         """The multiple of the intercept in the loss's argument: 0 for a difference."""
         return math.fsum(sign for sign, _ in self.inputs)
+
+    def sides(self) -> list["Term"]:
+        """Return the bound without its cost: as one term, or one for each side if lopsided."""
+        losses = [self.loss] if self.tolerance is None else self.loss.sides()
+        return [replace(self, loss=loss, cost=0.0) for loss in losses]
 
     def extended(self, other: "Term") -> "Term":
         """Return this bound on another's rows too, each of them weighing as much as its own."""
@@ -90,6 +97,10 @@ class Term:
         return sum(rest, first)
 
 
+def error_bound_terms(bound: Term) -> dict[Key, Term]:
+    return {(ERROR_BOUND, part): term for part, term in enumerate(bound.sides())}
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """Minimise the sum of the terms, plus (alpha/2)·‖weights‖².
@@ -110,6 +121,11 @@ class Problem:
     group: Group
     encode: Callable[[Any], Rows]  # From further raw rows, such as a validation set.
     domain: Domain | None = None  # Of the model's inputs, for a model that reads it.
+
+    @property
+    def error_bound(self) -> dict[Key, Term]:
+        """The terms of the bound on the training rows' errors. They share rows and tolerances."""
+        return {key: term for key, term in self.terms.items() if key[0] == ERROR_BOUND}
 
     @property
     def typical(self) -> tuple[Rows, Tensor]:

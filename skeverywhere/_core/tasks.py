@@ -9,6 +9,7 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
+from skeverywhere._core.link import IDENTITY, Link
 from skeverywhere._core.losses import logits, residual
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.probabilities import predict_proba
@@ -37,6 +38,16 @@ class Task(ABC):
     def unit(self) -> float:
         """A typical loss."""
         return self.loss.at_error(self.spread)
+
+    @property
+    def link(self) -> Link:
+        """The map between a regressor's outputs and its predictions."""
+        return self.loss.link
+
+    @property
+    def link_slope(self) -> float:
+        """How far a typical prediction moves with its output."""
+        return 1.0 if self.link is IDENTITY else self.link.predictions(self.baseline).item()
 
     @abstractmethod
     def check(self, y: Any) -> np.ndarray:
@@ -68,10 +79,11 @@ class Task(ABC):
 
 
 class Regression(Task):
-    """Outputs are predictions, in the target's units."""
+    """Outputs are predictions in the target's units, or under a link their logs."""
 
-    def check(self, y: Any) -> np.ndarray:
+    def check(self, y: Any, name: str = "y") -> np.ndarray:
         y = numeric_targets(y)
+        self.loss.check_targets(y, name)
         if y.size != len(y) * self.n_outputs:
             raise ValueError(f"y has shape {y.shape}, but the model has {self.n_outputs} outputs.")
         return y.reshape(-1) if self.n_outputs == 1 else y
@@ -94,7 +106,9 @@ class Regression(Task):
     def closeness(self, reference: Any, X: Any, kl: str) -> tuple[RowLoss, Tensor]:
         if kl != "forward":
             raise ValueError("kl is for classifiers; a regressor uses the squared distance.")
-        return self.distance(), self.target(self.check(reference.predict(X)), self.distance())
+        # Under a link, the squared distance between predictions is not convex.
+        loss = self.distance() if self.link is IDENTITY else self.loss
+        return loss, self.target(self.check(reference.predict(X), "StayClose's reference"), loss)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,16 +10,28 @@ from sklearn.utils import Tags
 
 from skeverywhere._core.checks import check_choice, check_number, is_function
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
-from skeverywhere._core.losses.residual import SIGNS, AbsoluteError, HuberError, SquaredError
+from skeverywhere._core.losses.deviance import GammaDeviance, PoissonDeviance
+from skeverywhere._core.losses.residual import (
+    SIGNS,
+    AbsoluteError,
+    HuberError,
+    PinballLoss,
+    SquaredError,
+)
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.docstrings import with_shared_docs
 from skeverywhere._fitting.targets import RealTargets
 from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
-from skeverywhere.losses import Huber
+from skeverywhere.losses import Huber, Quantile
 from skeverywhere.requirements import Requirement
 
-LOSSES: dict[str, RowLoss] = {"squared_error": SquaredError(), "absolute_error": AbsoluteError()}
+LOSSES: dict[str, RowLoss] = {
+    "squared_error": SquaredError(),
+    "absolute_error": AbsoluteError(),
+    "poisson": PoissonDeviance(),
+    "gamma": GammaDeviance(),
+}
 
 
 @with_shared_docs
@@ -42,7 +54,10 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
     side : {"both", "over", "under"}, default="both"
         "over" bounds only `prediction − y`, and "under" only `y − prediction`.
     {model}
-    loss : "squared_error", "absolute_error", Huber or callable, default="squared_error"
+    loss : str, Huber, Quantile or callable, default="squared_error"
+        The names are "squared_error", "absolute_error", "poisson" and "gamma". The last two are
+        half the deviance, and the model gives the log of the prediction, as in `PoissonRegressor`.
+        Where a loss differs on the two sides of the target, c is that of the row's side.
         A callable takes torch tensors `(output, y)` and returns one loss per row; `tolerance` is
         then the largest acceptable loss.
     {parameters}
@@ -129,8 +144,9 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             The predictions.
         """
-        outputs = self._fitted(X).outputs(X)
-        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+        result = self._fitted(X)
+        predictions = result.task.link.predictions(result.outputs(X))
+        return predictions[:, 0] if predictions.shape[1] == 1 else predictions
 
     @property
     def coef_(self) -> np.ndarray:
@@ -151,16 +167,22 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
     def _row_loss(self) -> RowLoss:
         if isinstance(self.loss, Huber):
             return HuberError(check_number("The delta of Huber", self.loss.delta, positive=True))
+        if isinstance(self.loss, Quantile):
+            level = check_number("The level of Quantile", self.loss.level, positive=True)
+            if level >= 1:
+                raise ValueError(f"The level of Quantile must be below 1, as in 0.9; got {level}.")
+            return PinballLoss(level)
         if is_function(self.loss):
             return CallableLoss(self.loss)
         if isinstance(self.loss, str) and self.loss in LOSSES:
             return LOSSES[self.loss]
         raise ValueError(
-            "loss must be 'squared_error', 'absolute_error', Huber(delta) or a function "
-            f"(output, y) -> one loss per row; got {self.loss!r}."
+            "loss must be 'squared_error', 'absolute_error', 'poisson', 'gamma', Huber(delta), "
+            f"Quantile(level) or a function (output, y) -> one loss per row; got {self.loss!r}."
         )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = callable(self.loss) or str(self.loss) == "squared_error"
+        tags.target_tags.positive_only = str(self.loss) in ("poisson", "gamma")
         return tags

@@ -1,6 +1,7 @@
 """From a fit's targets to its task."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from torch import Tensor
 from skeverywhere._core.checks import is_missing
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
+from skeverywhere._core.losses.deviance import Deviance
 from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss
+from skeverywhere._core.losses.residual import PinballLoss
 from skeverywhere._core.rows import (
     DenseRows,
     Table,
@@ -32,7 +35,9 @@ class RealTargets(NamedTuple):
     side: str
 
     def check(self, y: Table) -> np.ndarray:
-        return numeric_targets(unwrap_tensor(y))
+        y = numeric_targets(unwrap_tensor(y))
+        self.loss.check_targets(y, "y")
+        return y
 
     def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
         size = group.largest(float(max(y.max(), -y.min())))
@@ -49,8 +54,31 @@ class RealTargets(NamedTuple):
                 "callable, and side='both'. Otherwise use MultiOutputRegressor."
             )
         spread = math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
-        bounded = self.loss if self.side == "both" else self.loss.on_side(self.side)
-        return Regression(self.loss, mean, spread), bounded
+        task = Regression(self.loss, mean, spread)
+        if isinstance(self.loss, Deviance):
+            task = _in_logs(
+                self.loss, group.total(float(weight.numpy() @ y.ravel())), variance.item()
+            )
+        elif isinstance(self.loss, PinballLoss):
+            task = replace(task, baseline=_quantile(y, self.loss.level, weight.numpy(), group))
+        return task, task.loss if self.side == "both" else task.loss.on_side(self.side)
+
+
+def _in_logs(loss: Deviance, mean: float, variance: float) -> Regression:
+    if not mean:
+        raise ValueError(
+            "y is 0 on every row of positive weight, so its log mean has no best value. Add rows "
+            "with events, or use loss='squared_error'."
+        )
+    spread = math.sqrt(math.log1p(variance / mean**2))  # That of a log-normal with these moments.
+    return Regression(replace(loss, mean=mean), np.log([mean]), spread or 1.0)
+
+
+def _quantile(y: np.ndarray, level: float, weight: np.ndarray, group: Group) -> np.ndarray:
+    """Return the best constant, or over several ranks the mean of theirs."""
+    share = float(weight.sum())
+    own = np.quantile(y.ravel(), level, weights=weight, method="inverted_cdf") if share else 0.0
+    return np.array([group.total(share * float(own))])
 
 
 class ClassTargets(NamedTuple):

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from skeverywhere._core.link import IDENTITY
 
 FAR = 1e150  # Stands for infinity where it would be multiplied by zero.
 
@@ -23,6 +26,7 @@ class RowLoss(ABC):
     quadratic = False  # Its Hessian is 2·I everywhere.
     of_residual = False  # It depends on z − target alone.
     resolution = 0.0  # Absolute rounding error of a value near zero.
+    link = IDENTITY
 
     @abstractmethod
     def value(self, z: Tensor, target: Tensor) -> Tensor:
@@ -36,12 +40,21 @@ class RowLoss(ABC):
         """Return the loss c of a row whose error equals its tolerance."""
         return tolerance
 
+    def row_threshold(self, tolerance: Tensor, target: Tensor) -> Tensor:
+        """Return `threshold` for rows with these targets, which matter under a link."""
+        return self.threshold(tolerance)
+
     def at_error(self, error: float) -> float:
+        """Return a typical loss of an output that is off by this much."""
         return self.threshold(torch.tensor(error, dtype=torch.float64)).item()
 
     def variation(self, z: Tensor, target: Tensor, noise: float) -> Tensor:
         """Return how far ℓ can move when each output moves by `noise`, of shape (n_rows,)."""
         return noise * (self.steepness(z, target).squeeze(1) + noise) + self.resolution
+
+    def error_noise(self, noise: float, tolerance: Tensor, target: Tensor) -> Tensor | float:
+        """Return how far an error near its tolerance can move when the outputs move by `noise`."""
+        return noise + self.resolution
 
     def steepness(self, z: Tensor, target: Tensor) -> Tensor:
         """Return the 1-norm of each row's gradient, as a column. Only convex losses know it."""
@@ -50,6 +63,13 @@ class RowLoss(ABC):
     def on_side(self, side: str) -> "RowLoss":
         """Return the loss of errors in one direction, "over" or "under"."""
         raise ValueError("side needs a built-in loss. Put the direction into your own function.")
+
+    def sides(self) -> list["RowLoss"]:
+        """Return the losses that a bound on this one is stated in, each with one threshold."""
+        return [self]
+
+    def check_targets(self, y: np.ndarray, name: str) -> None:  # noqa: B027
+        """Raise a ValueError for targets outside the loss's range."""
 
 
 class Curvature(NamedTuple):
@@ -101,7 +121,7 @@ class SmoothLoss(RowLoss):
     def steepness(self, z: Tensor, target: Tensor) -> Tensor:
         return row_sum(self.expand(z, target).gradient.abs())
 
-    def straightened(self, tolerance: Tensor, n_outputs: int) -> "Straightened | None":
+    def straightened(self, tolerance: Tensor, target: Tensor) -> "Straightened | None":
         """Return linear inequalities that say `error` ≤ `tolerance`, if there are any."""
         return None
 
@@ -116,6 +136,7 @@ class Straightened(NamedTuple):
     loss: "PolyhedralLoss"
     tolerance: Tensor
     slope: Tensor  # Of the smooth loss against the polyhedral one, at the bound.
+    target: Tensor | None = None  # If it is not the smooth loss's.
 
 
 class PolyhedralLoss(RowLoss):

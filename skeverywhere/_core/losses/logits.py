@@ -56,7 +56,7 @@ class BinaryLogLoss(SmoothLoss):
         drop.addcmul_(q, logit, value=-1).sub_(logit.copy_(p).neg_().log1p_())
         return q.sub_(p).mul_(towards_rare), drop
 
-    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
+    def straightened(self, tolerance: Tensor, target: Tensor | None = None) -> Straightened:
         wrong = -torch.expm1(-tolerance)  # The probability that the other class may have.
         return Straightened(Shortfall(), tolerance + wrong.log(), wrong)
 
@@ -75,7 +75,7 @@ class MultinomialLogLoss(SmoothLoss):
 
     def relaxed(self, tolerance: Tensor) -> Straightened:
         """Against each rival alone, the true class must do at least as well."""
-        return BinaryLogLoss().straightened(tolerance, 1)._replace(loss=RivalLead())
+        return BinaryLogLoss().straightened(tolerance)._replace(loss=RivalLead())
 
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
         log_p = log_probabilities(z)

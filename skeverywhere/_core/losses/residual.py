@@ -1,7 +1,7 @@
 """Losses of the residual r = z − target."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,6 +11,7 @@ from skeverywhere._core.losses.base import (
     Curvature,
     Expansion,
     PolyhedralLoss,
+    RowLoss,
     SmoothLoss,
     Straightened,
     row_sum,
@@ -49,8 +50,9 @@ class SquaredError(SmoothLoss):
     def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         return change, row_sum(change * change).div_(4)
 
-    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened | None:
-        return Straightened(AbsoluteError(), tolerance, 2 * tolerance) if n_outputs == 1 else None
+    def straightened(self, tolerance: Tensor, target: Tensor) -> Straightened | None:
+        several = target.shape[1] > 1
+        return None if several else Straightened(AbsoluteError(), tolerance, 2 * tolerance)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class HuberError(SmoothLoss):
         shift = self._clip(clipped + change / 2) - clipped
         return 2 * shift, shift * (shift + 2 * (clipped - r))
 
-    def straightened(self, tolerance: Tensor, n_outputs: int) -> Straightened:
+    def straightened(self, tolerance: Tensor, target: Tensor) -> Straightened:
         return Straightened(
             AbsoluteError(self.side), tolerance, 2 * tolerance.clamp(max=self.delta)
         )
@@ -135,3 +137,46 @@ class AbsoluteError(PolyhedralLoss):
 
     def pieces(self, z: Tensor, target: Tensor) -> Tensor:
         return self.linear(z - target, target)
+
+
+class Lopsided(RowLoss):
+    """A loss that differs at the two edges of a band, so that each edge needs its own bound."""
+
+    side: str
+
+    def on_side(self, side: str) -> Self:
+        return replace(self, side=side)  # type: ignore[type-var]
+
+    def sides(self) -> list[RowLoss]:
+        return [self.on_side("over"), self.on_side("under")] if self.side == "both" else [self]
+
+
+@dataclass(frozen=True)
+class PinballLoss(Lopsided, PolyhedralLoss):
+    """ℓ = max((1 − level)·r, −level·r), with the error |r|. On one side it keeps one piece."""
+
+    level: float
+    side: str = "both"
+
+    of_residual = True
+
+    @property
+    def _slopes(self) -> list[float]:
+        return [1 - self.level if sign > 0 else -self.level for sign in SIGNS[self.side]]
+
+    def linear(self, z: Tensor, target: Tensor) -> Tensor:
+        return torch.cat([slope * z for slope in self._slopes], dim=1)
+
+    def slope(self, mixture: Tensor, target: Tensor) -> Tensor:
+        first, *rest = (s * share for s, share in zip(self._slopes, mixture.T, strict=True))
+        return sum(rest, first).unsqueeze(1)
+
+    def pieces(self, z: Tensor, target: Tensor) -> Tensor:
+        return self.linear(z - target, target)
+
+    def error(self, z: Tensor, target: Tensor) -> Tensor:
+        return AbsoluteError(self.side).value(z, target)
+
+    def threshold(self, tolerance: Tensor) -> Tensor:
+        """With both sides, return that of the steeper one."""
+        return max(map(abs, self._slopes)) * tolerance

@@ -1,8 +1,8 @@
 """The choice of each effect's penalty, by the marginal likelihood of the unconstrained fit.
 
 The fixed point is that of MacKay and of Fellner and Schall. Classes are fitted one against the
-rest, by reweighted least squares. Every regression loss is treated as the squared error, whose
-penalties are then converted to its units.
+rest, by reweighted least squares, and so is a log mean, with its dispersion estimated. Every other
+regression loss is treated as the squared error, whose penalties are then converted to its units.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,8 @@ import torch
 from scipy.linalg import lapack
 from scipy.special import expit, logit
 
+from skeverywhere._core.link import LOG
+from skeverywhere._core.losses.base import SmoothLoss
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import blocks
 from skeverywhere.models.spline.features import SplineFeatures
@@ -37,7 +39,8 @@ def choose_smoothing(features: SplineFeatures, problem: Problem) -> Smoothing:
     design, weight = features(problem.train).data, problem.weight.numpy()
     # Weights count as copies, unless they are so small that they must be shares.
     n_rows = max(len(weight), 0 if problem.sample_weight is None else problem.sample_weight.sum())
-    fit = _fit_classes if problem.task.is_classification else _fit_numbers
+    regress = _fit_log_mean if problem.task.link is LOG else _fit_numbers
+    fit = _fit_classes if problem.task.is_classification else regress
     return fit(_Evidence(features, design, weight, n_rows), problem)
 
 
@@ -72,6 +75,27 @@ class _Evidence:
         freedom = self._by_effect(1 - ridge * np.einsum("ij,ij->j", root, root))
         return root.T @ (root @ moments), freedom.clip(min=0)
 
+    def reweighted(
+        self, z: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Take a Newton step from outputs z. Return the new ones, and what `solve` does."""
+        pulls = curvatures * z + slopes
+        offsets = pulls.sum(axis=0) / curvatures.sum(axis=0)
+        means = (curvatures / curvatures.sum(axis=0)).T @ self.design
+        grams = list(map(self.gram, curvatures.T, means))
+        moments = (pulls - curvatures * offsets).T @ self.design
+        solutions = list(map(self.solve, grams, moments))
+        coef, freedom = (np.column_stack(parts) for parts in zip(*solutions, strict=True))
+        return (
+            self.design @ coef + offsets - (means * coef.T).sum(axis=1),
+            coef,
+            freedom.mean(axis=1),
+        )
+
+    def noise(self, mean_square: float, freedom: np.ndarray) -> float:
+        """Return the variance of the noise, given that of the residuals."""
+        return max(mean_square * self.n_rows / max(self.n_rows - 1 - freedom.sum(), 0.5), 1e-24)
+
     def update(self, coef: np.ndarray, freedom: np.ndarray, noise: float) -> bool:
         """Move the penalties towards the most likely ones, and say whether they had settled."""
         signal = self._by_effect(np.square(coef).mean(axis=1)) * self._variances
@@ -92,8 +116,7 @@ def _fit_numbers(evidence: _Evidence, problem: Problem) -> Smoothing:
     for _ in range(N_UPDATES):
         coef, freedom = evidence.solve(gram, moments)
         residuals = y - design @ coef + mean @ coef
-        square = float(weight @ np.square(residuals).mean(axis=1))
-        noise = max(square * n_rows / max(n_rows - 1 - freedom.sum(), 0.5), 1e-24)
+        noise = evidence.noise(float(weight @ np.square(residuals).mean(axis=1)), freedom)
         if evidence.update(coef, freedom, noise):
             break
     # The loss per squared error, at errors of the size that the fit leaves.
@@ -111,23 +134,45 @@ def _fit_numbers(evidence: _Evidence, problem: Problem) -> Smoothing:
     )
 
 
+def _fit_log_mean(evidence: _Evidence, problem: Problem) -> Smoothing:
+    task, weight, y = problem.task, evidence.weight[:, None], problem.y[:, None]
+    rate = task.unit / task.spread**2  # The loss per squared error of a typical output.
+
+    def score(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log likelihood's gradient and expected curvature, free of y's units."""
+        assert isinstance(task.loss, SmoothLoss)
+        mean = LOG.predictions(z)
+        expected = task.loss.expand(torch.from_numpy(z), torch.from_numpy(mean)).curvature.scale
+        information = expected.numpy() / (2 * rate)
+        return information * (y / mean - 1), information
+
+    z = np.log(np.maximum(y, y[y > 0].min() / 10))
+    lowest, highest = z.min() - 5, z.max() + 1  # Steps are not damped, and must not run off.
+    slopes, information = score(z)
+    for _ in range(N_UPDATES):
+        moved, coef, freedom = evidence.reweighted(z, weight * slopes, weight * information)
+        previous, z = z, moved.clip(lowest, highest)
+        slopes, information = score(z)
+        noise = evidence.noise(float((weight * slopes**2 / information).sum()), freedom)
+        settled = evidence.update(coef, freedom, noise)
+        if settled and (weight * information * (z - previous) ** 2).sum() < 1e-2 * noise:
+            break
+    counts = evidence.n_rows / noise * weight
+    return Smoothing(
+        evidence.penalties * rate, counts * slopes, counts * information, evidence.n_rows
+    )
+
+
 def _fit_classes(evidence: _Evidence, problem: Problem) -> Smoothing:
-    design, weight = evidence.design, evidence.weight[:, None]
+    weight = evidence.weight[:, None]
     y = problem.y[:, None] == np.arange(len(problem.task.labels))[-problem.task.n_outputs :]
     z = logit(0.1 + 0.8 * y)
     for _ in range(N_NEWTON_STEPS):
         p = expit(z)
         # The floor keeps the steps short where classes separate.
         curvatures = weight * np.maximum(p * (1 - p), 1e-3)
-        pulls = curvatures * z + weight * (y - p)
-        offsets = pulls.sum(axis=0) / curvatures.sum(axis=0)
-        means = (curvatures / curvatures.sum(axis=0)).T @ design
-        grams = list(map(evidence.gram, curvatures.T, means))
-        moments = (pulls - curvatures * offsets).T @ design
-        solutions = list(map(evidence.solve, grams, moments))
-        coef, freedom = (np.column_stack(parts) for parts in zip(*solutions, strict=True))
-        previous, z = z, design @ coef + offsets - (means * coef.T).sum(axis=1)
-        settled = evidence.update(coef, freedom.mean(axis=1), 1.0)
+        previous, (z, coef, freedom) = z, evidence.reweighted(z, weight * (y - p), curvatures)
+        settled = evidence.update(coef, freedom, 1.0)
         if settled and (curvatures * (z - previous) ** 2).sum() < 1e-3:
             break
     p, counts = expit(z), evidence.n_rows * weight

@@ -10,6 +10,7 @@ import torch
 from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
+from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss
 from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import OBJECTIVE, Function, Inputs, Key, Problem, Term
@@ -71,7 +72,7 @@ class Cache:
             settings,
         )
         is_far = self._scales.size > settings.largest_offset * task.spread
-        if problem.intercept and is_far and not task.is_classification:
+        if problem.intercept and is_far and not task.is_classification and task.link is IDENTITY:
             basis = replace(basis, offset=torch.tensor(task.baseline))
         self.basis = basis.to(device)
         for inputs, (view, gain) in views.items():
@@ -171,9 +172,10 @@ class Cache:
         natural = loss.at_error(gain * self._scales.spread)
         threshold, tolerance, gamma = weight.new_zeros(1, 1), None, 0.0
         if term.constrained and term.tolerance is not None:
-            rows = slice(1 if term.tolerance.stride(0) == 0 else None)
+            rows = slice(1 if term.threshold.stride(0) == 0 else None)
             tolerance = term.tolerance[rows].unsqueeze(1).to(self.device)
-            threshold, gamma = loss.threshold(tolerance).clamp(max=FAR), term.gamma
+            threshold = term.threshold[rows].clamp(max=FAR).unsqueeze(1).to(self.device)
+            gamma = term.gamma
 
         if isinstance(loss, SmoothLoss):
             smooth = SmoothEnvelope(loss, target, weight, threshold, term.cost, gamma)

@@ -19,7 +19,8 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from skeverywhere._core.problem import BOUND, Conflict, Feasibility, Function, Key, Problem, Term
+from skeverywhere._core.losses.base import FAR
+from skeverywhere._core.problem import Conflict, Feasibility, Function, Key, Problem, Term
 from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere.solvers.newton.augmented_lagrangian import minimize
 from skeverywhere.solvers.newton.cache import Cache
@@ -82,7 +83,7 @@ class Prover:
         return self._cache.function(self._theta)
 
     def linear_form(self, term: Term) -> Term:
-        return straighten_term(term, self._problem.task.n_outputs, self._relax)[0]
+        return straighten_term(term, self._relax)[0]
 
     def _straight(self, term: Term) -> Term:
         """Return the bound in linear form if it has one. A soft one gets the objective's units."""
@@ -112,14 +113,15 @@ def examine(problem: Problem, cache: Cache, work: float = math.inf) -> Feasibili
     Once there is a proof, `work` limits the multiplications that go into a stronger one.
     """
     hard = {key: term for key, term in problem.terms.items() if term.hard}
-    others = {key: term for key, term in hard.items() if key != BOUND}
+    bound = {key: term for key, term in problem.error_bound.items() if term.hard}
+    others = {key: term for key, term in hard.items() if key not in bound}
     prover = Prover(problem, cache)
     if others and (evidence := _irreducible(prover, others)):
         return Feasibility(Conflict(evidence.rows, math.inf), prover.function())
     if twins := conflict_of_twins(problem) if problem.group.size == 1 else None:
         prover.limit_work(work)
     conflict = None
-    if bound := hard.get(BOUND):
+    if bound:
         conflict = _tightest(prover, bound, others, problem, work)
         # Where some classes are separable the total excess has no minimum, and may give no proof.
         if (
@@ -151,14 +153,17 @@ def _irreducible(prover: Prover, terms: Mapping[Key, Term]) -> Evidence | None:
 
 
 def _tightest(
-    prover: Prover, bound: Term, others: Mapping[Key, Term], problem: Problem, work: float
+    prover: Prover,
+    bound: Mapping[Key, Term],
+    others: Mapping[Key, Term],
+    problem: Problem,
+    work: float,
 ) -> Conflict | None:
     """Scale the error bound's tolerances up for as long as they are proved infeasible."""
-    assert bound.tolerance is not None
     factor, conflict, negligible = 1.0, None, 0.0
     for _ in range(prover.settings.max_conflict_rounds):
-        scaled = replace(bound, tolerance=factor * bound.tolerance, gamma=1.0)
-        evidence = prover.evidence({BOUND: scaled, **others}, negligible)
+        scaled = {key: replace(_loosened(term, factor), gamma=1.0) for key, term in bound.items()}
+        evidence = prover.evidence({**scaled, **others}, negligible)
         growth = 1.0 if evidence is None else _proved_growth(prover, scaled, evidence, problem)
         if evidence is None or growth < 1 + 1e-11:
             break
@@ -171,20 +176,37 @@ def _tightest(
     return conflict
 
 
-def _proved_growth(prover: Prover, term: Term, evidence: Evidence, problem: Problem) -> float:
-    """Return the factor on the tolerances that uses up the bound."""
+def _loosened(term: Term, factor: float) -> Term:
     assert term.tolerance is not None
-    rows = evidence.masses[BOUND].nonzero().ravel()
-    mass, tolerance = evidence.masses[BOUND][rows], term.tolerance[rows]
+    return replace(term, tolerance=factor * term.tolerance)
+
+
+def _proved_growth(
+    prover: Prover, bound: Mapping[Key, Term], evidence: Evidence, problem: Problem
+) -> float:
+    """Return the factor on the tolerances that uses up the bound."""
+    priced = []  # The rows that have mass, weighted by it.
+    for key, term in bound.items():
+        assert term.tolerance is not None
+        rows = evidence.masses[key].nonzero().ravel()
+        target, tolerance, mass = (
+            term.target[rows],
+            term.tolerance[rows],
+            evidence.masses[key][rows],
+        )
+        priced.append(replace(term, target=target, tolerance=tolerance, weight=mass))
 
     def allowance(growth: float) -> float:
-        grown = prover.linear_form(replace(term, tolerance=growth * tolerance))
-        assert grown.tolerance is not None
-        return problem.group.total(torch.dot(mass, grown.loss.threshold(grown.tolerance)).item())
+        grown = (prover.linear_form(_loosened(term, growth)) for term in priced)
+        # Under a link, a band that reaches zero has no lower edge.
+        sums = (torch.dot(term.weight, term.threshold.clamp(max=FAR)).item() for term in grown)
+        return problem.group.total(sum(sums))
 
     needed, upper = allowance(1.0) + evidence.bound, 2.0
     while allowance(upper) < needed:
         upper *= 16
         if upper > 1e100:
             return math.inf
-    return brentq(lambda growth: allowance(growth) - needed, 1.0, upper, xtol=1e-15, rtol=1e-15)
+    return brentq(
+        lambda growth: allowance(growth) - needed, 1.0, upper, xtol=1e-15, rtol=1e-15, maxiter=1000
+    )

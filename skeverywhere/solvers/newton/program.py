@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.group import Group
+from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere._core.objective import hinge_and_complementarity
 from skeverywhere._core.problem import Key
@@ -31,14 +32,17 @@ class Scales(NamedTuple):
     spread: float  # A typical distance between outputs.
     size: float  # A typical output, in the user's terms.
     unit: float  # A typical loss.
-    separable: bool  # The loss and its curvature may vanish together, as classes come apart.
+    separable: (
+        bool  # The loss and its curvature may vanish together: classes part, or counts are 0.
+    )
     logits: bool  # Several logits: adding a constant to all of them changes nothing.
 
     @classmethod
     def of(cls, task: Task) -> "Scales":
         size = float(abs(task.baseline).max()) + task.spread
         classifies = task.is_classification
-        return cls(task.spread, size, task.unit, classifies, classifies and task.n_outputs > 1)
+        separable = classifies or task.link is LOG
+        return cls(task.spread, size, task.unit, separable, classifies and task.n_outputs > 1)
 
     @property
     def curvature(self) -> float:

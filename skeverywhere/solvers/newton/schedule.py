@@ -84,12 +84,14 @@ class PenaltySchedule:
 
     def _safe_for(self, noise: float) -> tuple[float, Tensor]:
         """Return a cover for the noise, and the loss below which rounding cannot break a bound."""
-        tolerance, loss = self.part.tolerance, self.part.envelope.loss
+        tolerance, envelope = self.part.tolerance, self.part.envelope
+        loss, target = envelope.loss, envelope.target
         if tolerance is None or self._noise / 4 <= noise <= self._noise:
             return self._noise, self._safe
-        shift = 1e-15 * tolerance.abs() + (2 * noise + loss.resolution)
+        shift = 1e-15 * tolerance.abs() + loss.error_noise(2 * noise, tolerance, target)
         shift = torch.where(tolerance > 0, shift.minimum(tolerance / 4), shift)
-        return 2 * noise, loss.threshold(tolerance - shift).nan_to_num_(nan=FAR).clamp_(max=FAR)
+        safe = loss.row_threshold(tolerance - shift, target)
+        return 2 * noise, safe.nan_to_num_(nan=FAR).clamp_(max=FAR)
 
     def price(self, multipliers: Tensor) -> float:
         """Return the rise of the objective per unit of relative margin."""

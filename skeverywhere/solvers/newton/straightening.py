@@ -1,9 +1,9 @@
 """Hard bounds, restated with equal weights and, on one output, as linear inequalities.
 
-r² ≤ c is ±r ≤ √c, and a bound on the log loss of two classes is a margin. The feasible models are
-the same, but the gradient of a linear inequality does not vanish with the tolerance, and Newton's
-method does not have to follow a curve. Weights mean nothing to a hard bound, and a light row
-would need a multiplier as large as its weight is small.
+r² ≤ c is ±r ≤ √c, a bound on the log loss of two classes is a margin, and one on a mean is one on
+its log. The feasible models are the same, but the gradient of a linear inequality does not vanish
+with the tolerance, and Newton's method does not have to follow a curve. Weights mean nothing to a
+hard bound, and a light row would need a multiplier as large as its weight is small.
 """
 
 from dataclasses import replace
@@ -16,16 +16,17 @@ from skeverywhere._core.problem import OBJECTIVE, Key, Problem, Term
 from skeverywhere._core.sample import equal_weights
 
 
-def straighten_term(term: Term, n_outputs: int, relax: bool = False) -> tuple[Term, Tensor | None]:
+def straighten_term(term: Term, relax: bool = False) -> tuple[Term, Tensor | None]:
     """Return the bound without its cost, and the factor by which that scales its multipliers."""
     line = None
     if isinstance(term.loss, SmoothLoss) and term.tolerance is not None:
-        line = term.loss.straightened(term.tolerance, n_outputs)
+        line = term.loss.straightened(term.tolerance, term.target)
         line = line or (term.loss.relaxed(term.tolerance) if relax else None)
     if line is None:
         return replace(term, cost=0.0), None
     slope = line.slope.masked_fill(line.tolerance.isinf(), 1.0)
-    return replace(term, loss=line.loss, tolerance=line.tolerance, cost=0.0), slope
+    target = term.target if line.target is None else line.target
+    return replace(term, loss=line.loss, target=target, tolerance=line.tolerance, cost=0.0), slope
 
 
 def equally_weighted(term: Term, group: Group) -> Term:
@@ -42,7 +43,7 @@ def straighten(problem: Problem) -> tuple[Problem, dict[Key, Tensor]]:
         if not term.hard:
             continue
         even = equally_weighted(term, problem.group)
-        bound, slope = straighten_term(even, problem.task.n_outputs)
+        bound, slope = straighten_term(even)
         if even is not term:
             slope = term.weight / even.weight * (1.0 if slope is None else slope)
         if slope is not None:

@@ -178,7 +178,7 @@ class DirectSystem:
                 n_active += self._add_active_rows(hessian, program.designs[part.source], active)
         natural = program.scales.curvature
         if program.scales.separable:
-            natural *= min(1e3 * iterate.progress.primal + 1e-12, 1e-3)
+            natural *= min(1e3 * iterate.progress.primal / program.scales.unit + 1e-12, 1e-3)
         factor = self._factorize(program.group.sum(hessian).add_(self._penalty), natural)
         step = unflatten(torch.cholesky_solve(flatten(gradient), factor).neg_(), self._n_outputs)
         if program.scales.logits:
