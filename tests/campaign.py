@@ -13,7 +13,7 @@ from joblib import Parallel, delayed
 
 import skeverywhere as ske
 from tests.oracle import Oracle
-from tests.random_problems import random_case, widened_case
+from tests.random_problems import lopsided_case, random_case, widened_case
 
 FALSE_CLAIMS = ("false optimal", "false infeasibility", "bound above optimum", "wrong objective")
 CONFIRMED = ("optimal", "infeasible")
@@ -85,8 +85,10 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument("--narrow", action="store_true", help="draw small, dense problems only")
+    parser.add_argument("--lopsided", action="store_true", help="use Poisson, gamma and Quantile")
     arguments = parser.parse_args()
     generator = random_case if arguments.narrow else widened_case
+    generator = lopsided_case if arguments.lopsided else generator
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.count)
     parallel = Parallel(arguments.jobs, return_as="generator")
     results = parallel(delayed(verdict_on)(generator, seed) for seed in seeds)

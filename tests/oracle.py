@@ -38,6 +38,9 @@ class Hinge:
     unit: float  # The loss's scale, by which Clarabel's copy is divided.
     squared: bool = False  # Whether the loss is a square, whose slope vanishes with it.
     gain: float = 1.0  # The factor by which the loss magnifies the model's outputs.
+    stand_in: tuple | None = (
+        None  # A loss and constraints, where cvxpy cannot see that it is convex.
+    )
 
     @property
     def rows(self):
@@ -67,6 +70,8 @@ class Oracle:
         self.total_weight, self.w = weight.sum(), weight[self.kept] / weight.sum()
         self.classifies = isinstance(self.est, ske.PointwiseConstrainedClassifier)
         self.squared = self.est.loss == "squared_error"
+        self.logs = self.est.loss in ("poisson", "gamma")
+        self.level = getattr(self.est.loss, "level", None)
         # About the first row, so that a constant column becomes exactly zero.
         self.centre = (self.X[0] + self.w @ (self.X - self.X[0])) * self.est.fit_intercept
         if self.classifies:
@@ -78,6 +83,13 @@ class Oracle:
             self.k, self.offset = Y.shape[1], self.w @ Y * self.est.fit_intercept
             self.spread = np.sqrt(np.mean(self.w @ (Y - self.w @ Y) ** 2)) or 1.0
         self.unit = float(self.threshold(self.spread))
+        if self.level:
+            self.unit *= max(self.level, 1 - self.level)
+        if self.logs:
+            mean = self.w @ self.y
+            self.offset = np.log([mean]) * self.est.fit_intercept
+            self.spread = np.sqrt(np.log1p(self.w @ (self.y / mean - 1) ** 2)) or 1.0
+            self.unit = self.spread**2 / 2 * (mean if self.est.loss == "poisson" else 1)
         ridge = self.est.alpha * self.spread**2 / self.unit
         deviation = np.sqrt(self.w @ (self.X - self.centre) ** 2 + ridge)
         self.scale = np.where(deviation > 0, deviation, 1.0)
@@ -115,11 +127,55 @@ class Oracle:
     def residual(self, X, y):
         return self.outputs(X) - (np.reshape(y, (len(X), -1)) - self.offset) / self.spread
 
+    def log_mean(self, X):
+        return self.offset[0] + self.spread * self.outputs(X)[:, 0]
+
+    def deviance(self, z, y):
+        """Return half the deviance of the mean exp(z), divided by `unit`."""
+        if self.est.loss == "gamma":
+            return (cp.exp(np.log(y) - z) + z - np.log(y) - 1) / self.unit
+        size = np.where(y > 0, y, self.w @ self.y)  # Exponentials near 1 suit Clarabel.
+        r = z - np.log(size)
+        return cp.multiply(size / self.unit, cp.exp(r) - cp.multiply(y > 0, r + 1))
+
+    def band(self, name, w, X, y, tolerance, gamma, side="both"):
+        """Yield the hinges that keep each prediction within its tolerance of the target."""
+        tolerance = tolerance * np.ones(len(y))
+        if not (self.logs or self.level):
+            loss, bound = self.loss(X, y, side), self.threshold(tolerance)
+            yield Hinge(name, w, loss, bound, gamma, self.unit, self.squared)
+            return
+        for sign in {"both": [1, -1], "over": [1], "under": [-1]}[side]:
+            if self.level:
+                slope = 1 - self.level if sign > 0 else self.level
+                error = sign * self.residual(X, y)[:, 0]
+                yield Hinge(name, w, error, slope * tolerance, gamma, slope * self.spread)
+                continue
+            edge = y + sign * tolerance
+            if not (rows := (edge > 0) & np.isfinite(edge)).any():
+                continue
+            z, target, edge = self.log_mean(X[rows]), y[rows], np.log(edge[rows])
+            centre = np.log(target, out=edge - 50, where=target > 0)
+            if np.isinf(gamma):
+                centre = np.where(target > 0, centre, edge - 1)
+                error, bound = sign * (z - centre) / self.spread, sign * (edge - centre)
+                yield Hinge(name, w[rows], error, bound, gamma, self.spread)
+                continue
+            loss = self.deviance((cp.maximum if sign > 0 else cp.minimum)(z, centre), target)
+            further = cp.Variable(len(target))
+            stand_in = self.deviance(further, target), [sign * (further - z) >= 0]
+            bound = self.unit * self.deviance(edge, target).value
+            yield Hinge(name, w[rows], loss, bound, gamma, self.unit, stand_in=stand_in)
+
     def loss(self, X, y, side="both"):
         """Return each row's loss, divided by `unit`."""
         if self.classifies:
             return self.cross_entropy(self.outputs(X), self.one_hot(y))
+        if self.logs:
+            return self.deviance(self.log_mean(X), y)
         r, loss = self.residual(X, y), self.est.loss
+        if self.level:
+            return cp.maximum((1 - self.level) * r, -self.level * r)[:, 0] * self.spread / self.unit
         if side != "both":
             r = cp.pos(r if side == "over" else -r)
         if isinstance(loss, ske.Huber):
@@ -148,6 +204,8 @@ class Oracle:
         if self.classifies:
             p = objective.reference.predict_proba(X)
             return w @ (self.cross_entropy(self.outputs(X), p) + xlogy(p, p).sum(axis=1))
+        if self.logs:
+            return w @ self.loss(X, objective.reference.predict(X))
         r = self.residual(X, objective.reference.predict(X))
         return w @ cp.sum(cp.square(r), axis=1) * self.spread**2 / self.unit
 
@@ -158,17 +216,16 @@ class Oracle:
             tolerance = (
                 est.tolerance(self.case.X, self.case.y)[self.kept] if per_row else est.tolerance
             )
-            loss = self.loss(self.X, self.y, getattr(est, "side", "both"))
-            bound = self.threshold(tolerance) * np.ones(n)
-            yield Hinge(None, self.w, loss, bound, est.gamma, self.unit, self.squared)
+            side = getattr(est, "side", "both")
+            yield from self.band(None, self.w, self.X, self.y, tolerance, est.gamma, side)
         for name, c in (est.constraints or {}).items():
             if isinstance(c, ske.RequiredCases):
                 w = np.full(len(c.y), 1 / len(c.y))
                 if c.margin is None:
-                    loss, bound = self.loss(c.X, c.y), self.threshold(c.tolerance)
+                    yield from self.band(name, w, c.X, c.y, c.tolerance, c.gamma)
                 else:
-                    loss, bound = self.rival_lead(self.outputs(c.X), c.y), -c.margin
-                yield Hinge(name, w, loss, np.full(len(w), bound), c.gamma, self.unit, self.squared)
+                    lead = self.rival_lead(self.outputs(c.X), c.y)
+                    yield Hinge(name, w, lead, np.full(len(w), -c.margin), c.gamma, self.unit)
                 continue
             transforms = c.transform if isinstance(c.transform, list) else [c.transform]
             for transform in transforms:
@@ -207,7 +264,7 @@ class Oracle:
         coef, intercept = model[:-1], model[-1]
         self.W.value = coef * self.scale[:, None] / self.spread
         self.b.value = (intercept + self.centre @ coef - self.offset)[None] / self.spread
-        size = np.max(np.abs(self.X) @ np.abs(coef) + np.abs(intercept)) / self.spread
+        size = np.max(np.abs(self.X) @ np.abs(coef) + np.abs(intercept) + self.logs) / self.spread
         error = roundings * np.finfo(float).eps * size
 
         def worsened(loss, error, squared):
@@ -242,7 +299,7 @@ class Oracle:
         return value, self.measure(model, ROUNDINGS)[0] - value
 
     def solve(self, solver="CLARABEL"):
-        objective, bounds = self.cost, []
+        objective, bounds, others = self.cost, [], []
         hinges = [hinge for hinge in self.hinges if len(hinge.rows)]
         for hinge in hinges:
             rows = hinge.rows
@@ -251,8 +308,10 @@ class Oracle:
                 relaxation = cp.Variable(len(rows), nonneg=True)
                 objective += hinge.gamma * hinge.unit / self.unit * hinge.weight[rows] @ relaxation
                 allowed = allowed + relaxation
-            bounds.append(hinge.loss[rows] <= allowed)
-        problem = cp.Problem(cp.Minimize(objective), bounds)
+            loss, constraints = hinge.stand_in or (hinge.loss, [])
+            bounds.append(loss[rows] <= allowed)
+            others += constraints
+        problem = cp.Problem(cp.Minimize(objective), bounds + others)
         if not _run(problem, solver) or (model := self.model()) is None:
             return Answer(problem.status or "failed")
 

@@ -1,6 +1,6 @@
 """Random convex problems, each fixed by its seed.
 
-Tests pin seeds of both generators, so a change to the order of the draws changes their problems.
+Tests pin seeds of the generators, so a change to the order of the draws changes their problems.
 """
 
 import warnings
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import skeverywhere as ske
@@ -193,6 +194,11 @@ def widened_case(seed):
         estimator.fit_intercept = True
     if columns is sparse_columns:
         case.as_sparse, estimator.constraints, estimator.objective = True, None, None
+    return with_wide_ranges(rng, case)
+
+
+def with_wide_ranges(rng, case):
+    estimator, y = case.estimator, case.y
     if rng.random() < 0.15:
         estimator.alpha = 0.0
     if rng.random() < 0.15:
@@ -205,3 +211,46 @@ def widened_case(seed):
     if rng.random() < 0.4 and estimator.constraints:
         shrink_steps(estimator.constraints, pick(rng, 1e-3, 1e-6))
     return case
+
+
+def lopsided_targets(rng, signal, loss):
+    """Return targets for a loss, their errors under the true model, and a typical size of those."""
+    n, unit = len(signal), pick(rng, 1, 1, 1, 1e-6, 1e3, 1e9)
+    z = signal @ rng.standard_normal(signal.shape[1])
+    if isinstance(loss, ske.Quantile):
+        errors = pick(rng, 1e-3, 0.3, 1, 1) * rng.standard_t(pick(rng, 2, 30), n)
+        return unit * (z + errors + pick(rng, 0, 50, 1e6)), unit * errors, unit
+    level = pick(rng, 0.3, 3, 3, 100, 1e4)
+    mean = level * np.exp((pick(rng, 0.1, 0.5, 1.5) * z / (z.std() or 1)).clip(-5, 5))
+    shape = pick(rng, 0.5, 3, 30, 1e4)
+    y = mean * rng.gamma(shape, 1 / shape, n)
+    if loss == "poisson":
+        y = rng.poisson(y) + 1.0 * (np.arange(n) == 0)
+    return unit * y, unit * (y - mean), unit * level
+
+
+def lopsided_case(seed):
+    """Return a problem with a Poisson, gamma or quantile loss."""
+    rng = np.random.default_rng([seed, 2])
+    columns = pick(
+        rng, *[random_columns] * 3, offset_columns, wide_columns, sparse_columns, redundant_columns
+    )
+    signal, X, scale = columns(rng)
+    loss = pick(rng, "poisson", "gamma", ske.Quantile(pick(rng, 0.02, 0.3, 0.5, 0.9)))
+    y, errors, unit = lopsided_targets(rng, signal, loss)
+    tolerance = np.quantile(np.abs(errors), pick(rng, 0.3, 0.8, 0.95, 1.0))
+    side = pick(rng, "both", "both", "both", "over", "under")
+    estimator = ske.PointwiseConstrainedRegressor(tolerance, loss=loss, side=side)
+    case = random_options(rng, estimator, X, y, scale, unit)
+
+    if rng.random() < 0.15:
+        estimator.tolerance = ske.Relative(pick(rng, 0.1, 0.5, 1.0, 2.0), 0.01 * unit)
+    if isinstance(loss, str) and "invariant" in (estimator.constraints or {}):
+        estimator.constraints["invariant"].tolerance /= unit  # It is on the log mean.
+    if isinstance(loss, str) and isinstance(estimator.objective, ske.StayClose):
+        positive = TransformedTargetRegressor(Ridge(), func=np.log, inverse_func=np.exp)
+        with warnings.catch_warnings(action="ignore"):
+            estimator.objective.reference = positive.fit(X, rng.permutation(y) + 0.1 * unit)
+    if columns is sparse_columns:
+        case.as_sparse, estimator.constraints, estimator.objective = True, None, None
+    return with_wide_ranges(rng, case)

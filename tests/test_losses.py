@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from skeverywhere._core.losses import base, logits, residual
+from skeverywhere._core.losses import base, deviance, logits, residual
 
 N = 200
 
@@ -17,6 +17,14 @@ def real(n_outputs):
 
 def signs(generator):
     return real(1)(generator).sign()
+
+
+def positive(generator):
+    return real(1)(generator).exp()
+
+
+def counts(generator):
+    return positive(generator).floor()
 
 
 def one_hot(generator):
@@ -40,6 +48,10 @@ LOSSES = [
     *[(residual.HuberError(0.7, side), 1, real(1)) for side in residual.SIGNS],
     *[(residual.SquaredError().on_side(side), 1, real(1)) for side in ("over", "under")],
     *[(residual.AbsoluteError(side), 1, real(1)) for side in residual.SIGNS],
+    *[(residual.PinballLoss(0.9, side), 1, real(1)) for side in residual.SIGNS],
+    *[(deviance.PoissonDeviance(side), 1, counts) for side in residual.SIGNS],
+    *[(deviance.GammaDeviance(side), 1, positive) for side in residual.SIGNS],
+    (deviance.LogError("over"), 1, real(1)),
     (logits.BinaryLogLoss(), 1, signs),
     (logits.MultinomialLogLoss(), 4, one_hot),
     (logits.BinaryDivergence(), 1, probabilities(2)),
@@ -71,7 +83,7 @@ def dot(a, b):
 def test_every_loss_is_covered():
     defined = {
         kind
-        for module in (logits, residual)
+        for module in (deviance, logits, residual)
         for _, kind in inspect.getmembers(module, inspect.isclass)
         if issubclass(kind, base.RowLoss) and not inspect.isabstract(kind)
     }
@@ -81,20 +93,35 @@ def test_every_loss_is_covered():
 @over()
 def test_the_threshold_is_the_loss_at_the_tolerance(case):
     loss, target, draw = case
-    z = draw()
+    z, tolerance = draw(), draw()[:, 0].abs()
     value, error = loss.value(z, target), loss.error(z, target)
     assert value.shape == error.shape == (N,)
-    assert_close(loss.threshold(error[error > 0]), value[error > 0])
-    tolerance = draw()[:, 0].abs()
-    assert torch.equal(value > loss.threshold(tolerance), error > tolerance)
-    assert loss.threshold(torch.tensor([torch.inf], dtype=torch.float64)).item() == torch.inf
+    beyond = torch.zeros(N, dtype=torch.bool)
+    for side in loss.sides():
+        counted = side.error(z, target) > 0
+        assert_close(side.row_threshold(error, target)[counted], value[counted])
+        beyond |= side.value(z, target) > side.row_threshold(tolerance, target)
+        assert side.row_threshold(torch.full_like(error, torch.inf), target).isposinf().all()
+    assert torch.equal(beyond, error > tolerance)
+
+
+@over(deviance.Deviance)
+def test_a_bound_on_a_mean_is_linear_in_its_log(case):
+    loss, target, draw = case
+    z, tolerance = draw(), draw()[:, 0].abs()
+    for side in loss.sides():
+        line = side.straightened(tolerance, target)
+        excess = line.loss.value(z, line.target) - line.tolerance
+        assert torch.equal(excess > 0, side.error(z, target) > tolerance)
+        edge, bounded = z - residual.SIGNS[side.side][0] * excess[:, None], excess.isfinite()
+        assert_close(side.steepness(edge, target)[bounded, 0], line.slope[bounded])
 
 
 @over()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_autograd_stays_finite_far_out(case, dtype):
     loss, target, draw = case
-    z = draw(1e3).to(dtype).requires_grad_()
+    z = draw(20.0 if isinstance(loss, deviance.Deviance) else 1e3).to(dtype).requires_grad_()
     value = loss.value(z, target.to(dtype))
     value.sum().backward()
     assert value.dtype == dtype
