@@ -109,7 +109,9 @@ class Deviance(Lopsided, SmoothLoss):
 
     def variation(self, z: Tensor, target: Tensor, noise: float) -> Tensor:
         noise += RESOLUTION
-        return noise * (self.steepness(z, target) + noise * self._curvature(z, target)).squeeze(1)
+        moves = noise * (self.steepness(z, target) + noise * self._curvature(z, target))
+        # No output fits a count of zero. A mean that vanishes beside the typical one has to do.
+        return moves.add_(target == 0, alpha=RESOLUTION * self.mean).squeeze(1)
 
     def error_noise(self, noise: float, tolerance: Tensor, target: Tensor) -> Tensor:
         return (noise + RESOLUTION) * (target + tolerance)

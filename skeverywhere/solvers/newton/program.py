@@ -32,9 +32,7 @@ class Scales(NamedTuple):
     spread: float  # A typical distance between outputs.
     size: float  # A typical output, in the user's terms.
     unit: float  # A typical loss.
-    separable: (
-        bool  # The loss and its curvature may vanish together: classes part, or counts are 0.
-    )
+    separable: bool  # The loss and its curvature may vanish together: classes, or counts of 0.
     logits: bool  # Several logits: adding a constant to all of them changes nothing.
 
     @classmethod
