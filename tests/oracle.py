@@ -38,9 +38,8 @@ class Hinge:
     unit: float  # The loss's scale, by which Clarabel's copy is divided.
     squared: bool = False  # Whether the loss is a square, whose slope vanishes with it.
     gain: float = 1.0  # The factor by which the loss magnifies the model's outputs.
-    stand_in: tuple | None = (
-        None  # A loss and constraints, where cvxpy cannot see that it is convex.
-    )
+    stand_in: tuple | None = None  # A loss and constraints, where cvxpy sees no convexity.
+    among: np.ndarray | slice = field(default_factory=lambda: slice(None))  # Its owner's rows.
 
     @property
     def rows(self):
@@ -159,13 +158,13 @@ class Oracle:
             if np.isinf(gamma):
                 centre = np.where(target > 0, centre, edge - 1)
                 error, bound = sign * (z - centre) / self.spread, sign * (edge - centre)
-                yield Hinge(name, w[rows], error, bound, gamma, self.spread)
+                yield Hinge(name, w[rows], error, bound, gamma, self.spread, among=rows)
                 continue
             loss = self.deviance((cp.maximum if sign > 0 else cp.minimum)(z, centre), target)
             further = cp.Variable(len(target))
             stand_in = self.deviance(further, target), [sign * (further - z) >= 0]
             bound = self.unit * self.deviance(edge, target).value
-            yield Hinge(name, w[rows], loss, bound, gamma, self.unit, stand_in=stand_in)
+            yield Hinge(name, w[rows], loss, bound, gamma, self.unit, stand_in=stand_in, among=rows)
 
     def loss(self, X, y, side="both"):
         """Return each row's loss, divided by `unit`."""
@@ -319,7 +318,9 @@ class Oracle:
         for hinge, bound in zip(hinges, bounds, strict=True):
             prices = np.zeros(len(hinge.weight))
             prices[hinge.rows] = bound.dual_value * self.unit / hinge.unit
-            answer.multipliers[hinge.name] = prices / hinge.weight
+            size = len(hinge.weight if isinstance(hinge.among, slice) else hinge.among)
+            total = answer.multipliers.setdefault(hinge.name, np.zeros(size))
+            total[hinge.among] += prices / hinge.weight  # Only one side of a row can bind.
         return answer
 
     def room(self):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.linalg import LinAlgWarning
-from scipy.special import log_softmax
+from scipy.special import kl_div, log_softmax
 
 from skeverywhere import (
     Huber,
@@ -17,11 +17,13 @@ from skeverywhere import (
     Monotonic,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
+    Quantile,
     RequiredCases,
     Shift,
 )
 
-KINDS = ("squared", "absolute", "huber", "binary", "multiclass")
+KINDS = ("squared", "absolute", "huber", "poisson", "gamma", "quantile", "binary", "multiclass")
+LEVEL = 0.8
 NAMES = ("invariant", "monotonic", "cases")
 GAMMAS = st.sampled_from([0.1, 1.0, 5.0, 100.0])
 # Changes to the columns that keep their span exactly, and leave the two shifted ones alone.
@@ -58,8 +60,16 @@ class Case:
         return self.kind in ("binary", "multiclass")
 
     @property
+    def logs(self):
+        return self.kind in ("poisson", "gamma")
+
+    @property
     def scale(self):
         return 1.0 if self.classifies else self.y_scale
+
+    @property
+    def output_scale(self):
+        return 1.0 if self.logs else self.scale
 
     @cached_property
     def witness(self):
@@ -88,11 +98,16 @@ class Case:
             if self.alpha == 0:  # Rows recur in every class, or else no model might be the best.
                 X = np.tile(X, (n_classes + 1, 1))
                 y = np.r_[y, np.repeat(np.arange(n_classes), n)]
-        attainable = (self.error(X @ self.witness, y) + 0.05) * self.scale
+        witnessed = X @ self.witness
+        if self.logs:
+            y, witnessed = np.exp(y.clip(-6, 6) / 2), np.exp(witnessed / 2)
+            if self.kind == "poisson" and self.alpha:  # Or else no model might be the best.
+                y[3:] = np.round(y[3:])
+        attainable = (self.error(witnessed, y) + 0.05) * self.scale
         if self.columns != "sparse":
             X = X + self.x_offset
         if not self.classifies:
-            y = (y + self.y_offset) * self.scale
+            y = (y + self.y_offset * (not self.logs)) * self.scale
         return REWRITES[self.rewrite](X * self.x_scale), y, attainable
 
     @cached_property
@@ -122,10 +137,37 @@ class Case:
         return -log_softmax(logits, axis=1)[np.arange(len(y)), y]
 
     def loss(self, error):
-        if self.classifies or self.kind == "absolute":
-            return error
+        """Return the loss of an error. It is only a typical one where its side or y matters."""
+        if self.logs:
+            return error if self.kind == "poisson" else error / self.scale
+        if self.classifies or self.kind in ("absolute", "quantile"):
+            return error * (LEVEL if self.kind == "quantile" else 1)
         error, delta = np.maximum(error, 0), self.scale if self.kind == "huber" else np.inf
         return error**2 - np.maximum(error - delta, 0) ** 2
+
+    def losses(self, z, y):
+        """Return the loss of each row, given predictions or logits."""
+        if self.kind == "quantile":
+            return np.maximum((1 - LEVEL) * (z[:, 0] - y), LEVEL * (y - z[:, 0]))
+        if self.logs:
+            return kl_div(y, z[:, 0]) if self.kind == "poisson" else kl_div(1, y / z[:, 0])
+        return self.loss(self.error(z, y))
+
+    def threshold(self, z, y, tolerance):
+        """Return c, the loss at the edge of the band that is nearer to each prediction."""
+        if not (self.logs or self.kind == "quantile"):
+            return self.loss(tolerance)
+        edge = (y + np.where(z[:, 0] > y, tolerance, -tolerance))[:, None]
+        if not self.logs:
+            return self.losses(edge, y)
+        exists = (edge > 0) & (edge < np.inf)  # Where it does not, any huge loss will do.
+        return np.where(exists[:, 0], self.losses(np.where(exists, edge, 1.0), y), 1e100)
+
+    def excess(self, z, y, tolerance, side="both"):
+        """Return each row's error − tolerance, and its ℓ − c."""
+        error = self.error(z, y, side)
+        losses = np.where(error > 0, self.losses(z, y), 0.0)
+        return error - tolerance, losses - self.threshold(z, y, tolerance)
 
     def approx(self, objective, rel):
         """Allow for the rounding of predictions too, since an optimum may be zero."""
@@ -143,7 +185,7 @@ class Case:
     def constraints(self, gamma):
         label, (X, y, attainable) = 0 if self.kind == "multiclass" else None, self.cases
         offered = {
-            "invariant": Invariance(Shift(0, self.x_scale), 0.1 * self.scale, gamma),
+            "invariant": Invariance(Shift(0, self.x_scale), 0.1 * self.output_scale, gamma),
             "monotonic": Monotonic(Shift(1, self.x_scale), gamma, label=label),
             "cases": RequiredCases(self.stored(X), y, lambda X, y: attainable, gamma),
         }
@@ -159,7 +201,8 @@ class Case:
         if self.classifies:
             model = PointwiseConstrainedClassifier(tolerance, gamma, **parameters)
         else:
-            loss = Huber(self.scale) if self.kind == "huber" else f"{self.kind}_error"
+            losses = {"huber": Huber(self.scale), "quantile": Quantile(LEVEL)}
+            loss = self.kind if self.logs else losses.get(self.kind, f"{self.kind}_error")
             model = PointwiseConstrainedRegressor(
                 tolerance, gamma, loss=loss, side=self.side, **parameters
             )
@@ -173,40 +216,45 @@ class Case:
         respond = model.decision_function if self.classifies else model.predict
         return respond(self.stored(X)).reshape(len(X), -1)
 
+    def change(self, model, column):
+        """Return how the outputs, before any link, move with a step along a column."""
+        X = self.data[0]
+        new, old = (self.outputs(model, rows) for rows in (Shift(column, self.x_scale)(X), X))
+        return np.log(new / old) if self.logs else new - old
+
     def excesses(self, model):
         """Return by name each requirement's error − tolerance, its ℓ − c, and its weights."""
         X, y, weight = self.data
         weight, z = weight / weight.sum(), self.outputs(model, X)
-        error = self.error(z, y, self.side)
-        found = {None: (error, model.tolerance_, self.loss, weight)}
+        found = {None: (*self.excess(z, y, model.tolerance_, self.side), weight)}
         if "invariant" in self.names:
-            change = self.outputs(model, Shift(0, self.x_scale)(X)) - z
+            change, bound = self.change(model, 0), 0.1 * self.output_scale
             if z.shape[1] > 1:
                 change -= change.mean(axis=1, keepdims=True)
             distance = np.linalg.norm(change, axis=1)
-            found["invariant"] = (distance, 0.1 * self.scale, np.square, weight)
+            found["invariant"] = (distance - bound, distance**2 - bound**2, weight)
         if "monotonic" in self.names:
-            change = self.outputs(model, Shift(1, self.x_scale)(X)) - z
+            change = self.change(model, 1)
             fall = (change[:, 1:].max(axis=1) if z.shape[1] > 1 else 0) - change[:, 0]
-            found["monotonic"] = (fall, 0.0, lambda fall: self.slope * fall, weight)
+            found["monotonic"] = (fall, self.slope * fall, weight)
         if "cases" in self.names:
-            error = self.error(self.outputs(model, self.cases[0]), self.cases[1])
-            found["cases"] = (error, self.cases[2], self.loss, np.full(4, 0.25))
-        return {
-            name: (error - tolerance, loss(error) - loss(tolerance), weight)
-            for name, (error, tolerance, loss, weight) in found.items()
-        }
+            X, y, tolerance = self.cases
+            found["cases"] = (*self.excess(self.outputs(model, X), y, tolerance), np.full(4, 0.25))
+        return found
 
     @property
     def slope(self):
         """The loss of a unit fall, which leaves Monotonic's gamma without a unit."""
         _, y, weight = self.data
         spread = 1.0 if self.classifies else np.sqrt(np.cov(y, aweights=weight, ddof=0))
-        return self.loss(spread) / spread
+        if not self.logs:
+            return self.loss(spread) / spread
+        mean = np.average(y, weights=weight)
+        return np.sqrt(np.log1p((spread / mean) ** 2)) / 2 * (mean if self.kind == "poisson" else 1)
 
     def cost(self, model):
         X, y, weight = self.data
-        losses = self.loss(self.error(self.outputs(model, X), y))
+        losses = self.losses(self.outputs(model, X), y)
         return np.average(losses, weights=weight) + self.alpha / 2 * np.sum(model.coef_**2)
 
     def total_excess(self, model):

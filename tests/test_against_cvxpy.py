@@ -16,14 +16,16 @@ from skeverywhere import (
     Monotonic,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
+    Quantile,
     RequiredCases,
     Shift,
     StayClose,
     TotalVariation,
+    smallest_tolerance,
 )
 from tests.campaign import FALSE_CLAIMS, judge, summarise
 from tests.oracle import Case, Oracle
-from tests.random_problems import random_case, widened_case
+from tests.random_problems import lopsided_case, random_case, widened_case
 
 N_ROWS = 60
 GAMMAS = [0.0, 0.5, 5.0, np.inf]
@@ -66,6 +68,26 @@ def test_regression(loss, side, gamma):
         problem(loss=loss, side=side, gamma=gamma, tolerance=0.98 if side == "both" else 0.6)
     )
     assert fitted.dual_coef_.any() == (gamma > 0)
+
+
+def lopsided_problem(loss, **parameters):
+    case = problem(loss=loss, **parameters)
+    case.y = np.exp(case.y / 2 + 0.5)
+    case.y = case.y.round() if loss == "poisson" else case.y
+    return case
+
+
+@pytest.mark.parametrize("gamma", [0.5, np.inf])
+@pytest.mark.parametrize("side", ["both", "over", "under"])
+@pytest.mark.parametrize("loss", ["poisson", "gamma", Quantile(0.8)], ids=str)
+def test_losses_that_differ_by_side(loss, side, gamma):
+    case = lopsided_problem(loss, side=side, gamma=gamma, tolerance=0.7)
+    if side == "both" and np.isinf(gamma):
+        smallest = smallest_tolerance(case.estimator, case.X, case.y)
+        case.estimator.tolerance = 0.999 * smallest
+        assert judge(case) == "infeasible"
+        case.estimator.tolerance = 1.001 * smallest
+    assert assert_matches(case, multipliers=np.isfinite(gamma)).dual_coef_.any()
 
 
 @pytest.mark.parametrize("gamma", GAMMAS)
@@ -172,6 +194,11 @@ def test_problems_from_the_campaign(seed, verdict):
 @pytest.mark.parametrize(("seed", "verdict"), WIDENED_VERDICTS.items())
 def test_problems_from_the_widened_campaign(seed, verdict):
     assert judge(widened_case(seed)) == verdict
+
+
+@pytest.mark.parametrize("seed", [58, 90, 423])
+def test_counts_of_zero_that_a_model_can_set_apart(seed):
+    assert judge(lopsided_case(seed)).startswith("optimal")
 
 
 @pytest.mark.parametrize("seed", [405, 700033, 700194])

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import GammaRegressor, LogisticRegression, PoissonRegressor
 
-from tests.strategies import GAMMAS, NAMES, cases, plain_cases
+from tests.strategies import GAMMAS, LEVEL, NAMES, cases, plain_cases
 
 
 def multipliers(model, name):
@@ -70,10 +70,22 @@ def ordinary_fit(case, weight):
         with warnings.catch_warnings(action="ignore"):  # It may change its method near the optimum.
             twin.fit(Z, y, weight)
         return twin.decision_function(Z).reshape(len(y), -1), twin.coef_ / case.x_scale
+    if case.logs:
+        kind, unit = PoissonRegressor if case.kind == "poisson" else GammaRegressor, case.scale
+        alpha /= weight.sum() * case.loss(unit)
+        twin = kind(alpha=alpha, solver="newton-cholesky", tol=1e-13, max_iter=1000)
+        with warnings.catch_warnings(action="ignore"):
+            twin.fit(Z, y / unit, weight)
+        return unit * twin.predict(Z)[:, None], twin.coef_ / case.x_scale
 
     coef, intercept = cp.Variable(Z.shape[1]), cp.Variable()
     residual = Z @ coef + intercept - (y - y.mean()) / case.scale
-    losses = {"squared": cp.square, "absolute": cp.abs, "huber": cp.huber}[case.kind](residual)
+    losses = {
+        "squared": cp.square(residual),
+        "absolute": cp.abs(residual),
+        "huber": cp.huber(residual),
+        "quantile": cp.maximum((1 / LEVEL - 1) * residual, -residual),
+    }[case.kind]
     penalty = alpha / 2 * case.scale**2 / case.loss(case.scale) * cp.sum_squares(coef)
     with warnings.catch_warnings(action="ignore"):  # Inaccuracy shows in the comparison.
         cp.Problem(cp.Minimize(weight @ losses + penalty)).solve(
@@ -85,12 +97,15 @@ def ordinary_fit(case, weight):
 @given(cases(names=(), sides=["both"]), GAMMAS | st.just(np.inf))
 def test_strong_duality_with_an_ordinary_fit_as_the_dual(case, gamma):
     model = case.fit(gamma)
-    _, y, weight = case.data
+    X, y, weight = case.data
     weight = weight / weight.sum()
     z, coef = ordinary_fit(case, weight * (1 + model.dual_coef_))
-    losses = case.loss(case.error(z, y))
+    losses, threshold = (
+        case.losses(z, y),
+        case.threshold(case.outputs(model, X), y, model.tolerance_),
+    )
     dual = weight @ losses + case.alpha / 2 * np.sum(coef**2)
-    dual += (weight * model.dual_coef_) @ (losses - case.loss(model.tolerance_))
+    dual += (weight * model.dual_coef_) @ (losses - threshold)
     assert dual == case.approx(model.certificate_.primal, rel=1e-6)
     assert dual == case.approx(model.certificate_.dual, rel=1e-6)
 
@@ -165,7 +180,8 @@ def test_multipliers_bound_the_effect_of_moving_the_tolerances(case, gamma, size
     model = case.fit(gamma)
     moved = model.tolerance_ * np.exp(size * np.random.default_rng(0).normal(size=case.shape[0]))
     other = case.fit(gamma, moved)
-    change = case.loss(moved) - case.loss(model.tolerance_)
+    z, y = case.outputs(model, case.data[0]), case.data[1]
+    change = case.threshold(z, y, moved) - case.threshold(z, y, model.tolerance_)
     predicted = np.average(model.dual_coef_ * change, weights=case.data[2])
     primal = model.certificate_.primal
     assert other.certificate_.primal >= primal - predicted - 1e-6 * primal

@@ -42,8 +42,8 @@ class Deviance(Lopsided, SmoothLoss):
         """Return a."""
 
     @abstractmethod
-    def _curvature(self, z: Tensor, target: Tensor) -> Tensor:
-        """Return a·exp(s)."""
+    def _on_both_sides(self, z: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the loss, its slope, and its curvature a·exp(s)."""
 
     def _is_free(self, z: Tensor, target: Tensor) -> Tensor:
         return SIGNS[self.side][0] * (z - target.log()) < 0
@@ -55,20 +55,17 @@ class Deviance(Lopsided, SmoothLoss):
         return AbsoluteError(self.side).value(z.exp(), target)
 
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
-        a, curvature, zero = self._factor(target), self._curvature(z, target), target == 0
-        s = self._sign * (z - target.masked_fill(zero, 1.0).log())
-        rise = s.expm1()
-        parts = [torch.where(zero, curvature, a * x) for x in (rise - s, self._sign * rise)]
-        parts.append(curvature)
+        parts = list(self._on_both_sides(z, target))
         if self.side != "both":
             free = self._is_free(z, target)
             parts = [part.masked_fill(free, 0.0) for part in parts]
         return Expansion(parts[0], parts[1], Curvature(parts[2]))
 
     def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        curvature, beyond = self._curvature(z, target), torch.zeros_like(z)
+        (_, slope, curvature), beyond = self._on_both_sides(z, target), torch.zeros_like(z)
         if self.side != "both":  # Slopes keep their sign, and a free row's tangent turns at log y.
-            flat, free = -self.expand(z, target).gradient, self._is_free(z, target)
+            free = self._is_free(z, target)
+            flat = slope.neg().masked_fill_(free, 0.0)
             change = change.maximum(flat) if self.side == "over" else change.minimum(flat)
             curvature = torch.where(free, self._factor(target), curvature)
             beyond = torch.where(free & (target > 0), target.log() - z, beyond)
@@ -109,7 +106,7 @@ class Deviance(Lopsided, SmoothLoss):
 
     def variation(self, z: Tensor, target: Tensor, noise: float) -> Tensor:
         noise += RESOLUTION
-        moves = noise * (self.steepness(z, target) + noise * self._curvature(z, target))
+        moves = noise * (self.steepness(z, target) + noise * self._on_both_sides(z, target)[2])
         # No output fits a count of zero. A mean that vanishes beside the typical one has to do.
         return moves.add_(target == 0, alpha=RESOLUTION * self.mean).squeeze(1)
 
@@ -126,8 +123,10 @@ class PoissonDeviance(Deviance):
     def _factor(self, target: Tensor) -> Tensor:
         return target
 
-    def _curvature(self, z: Tensor, target: Tensor) -> Tensor:
-        return z.exp()
+    def _on_both_sides(self, z: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, zero = z.exp(), target == 0
+        s = z - (target + zero).log_()
+        return torch.where(zero, mean, target * (s.expm1() - s)), mean - target, mean
 
     def check_targets(self, y: np.ndarray, name: str) -> None:
         if (y < 0).any():
@@ -146,8 +145,10 @@ class GammaDeviance(Deviance):
     def _factor(self, target: Tensor) -> Tensor:
         return torch.ones_like(target)
 
-    def _curvature(self, z: Tensor, target: Tensor) -> Tensor:
-        return (target.log() - z).exp()
+    def _on_both_sides(self, z: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        s = target.log() - z
+        rise = s.expm1()
+        return rise - s, -rise, s.exp()
 
     def check_targets(self, y: np.ndarray, name: str) -> None:
         if (y <= 0).any():

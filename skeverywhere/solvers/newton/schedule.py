@@ -160,6 +160,8 @@ class Schedule:
         program, self._margin = self._program, start.margin
         outputs = start.outputs or program.outputs(start.theta)
         duals: list[DualState | None] = [None] * len(program.parts)
+        if not any(part.envelope.gamma for part in program.parts):
+            return program.at(start.theta, duals, outputs)
         objective = program.objective(start.theta, outputs)
         for position, (part, known) in enumerate(
             zip(program.parts, start.multipliers, strict=True)
