@@ -28,7 +28,8 @@ class StayClose(Objective):
     """Move as little as possible from a fitted model, while meeting the requirements.
 
     The objective is the mean squared distance to the reference's predictions, or the mean KL
-    divergence from its probabilities. The rows given to `fit` then count only through
+    divergence from its probabilities. With `loss="poisson"` or `"gamma"` it is that loss, with the
+    reference's predictions as targets. The rows given to `fit` then count only through
     `tolerance` and the constraints.
 
     Parameters
@@ -76,7 +77,7 @@ class TotalVariation(Objective):
     """Minimise ``Σ |f(next) − f(previous)| / n`` over the training rows, sorted by their input.
 
     The raw rows must have one numeric column; expand it with `preprocessor=`. With weights, n is
-    their sum.
+    their sum. With `loss="poisson"` or `"gamma"`, f is the log of the prediction.
 
     Examples
     --------

@@ -239,6 +239,8 @@ def lopsided_case(seed):
     loss = pick(rng, "poisson", "gamma", ske.Quantile(pick(rng, 0.02, 0.3, 0.5, 0.9)))
     y, errors, unit = lopsided_targets(rng, signal, loss)
     tolerance = np.quantile(np.abs(errors), pick(rng, 0.3, 0.8, 0.95, 1.0))
+    if loss == "poisson" and seed % 3 == 2:  # Some bands then end just at zero.
+        tolerance = y[y > 0][np.abs(y[y > 0] - tolerance).argmin()]
     side = pick(rng, "both", "both", "both", "over", "under")
     estimator = ske.PointwiseConstrainedRegressor(tolerance, loss=loss, side=side)
     case = random_options(rng, estimator, X, y, scale, unit)

@@ -91,7 +91,8 @@ class PenaltySchedule:
         shift = 1e-15 * tolerance.abs() + loss.error_noise(2 * noise, tolerance, target)
         shift = torch.where(tolerance > 0, shift.minimum(tolerance / 4), shift)
         safe = loss.row_threshold(tolerance - shift, target)
-        return 2 * noise, safe.nan_to_num_(nan=FAR).clamp_(max=FAR)
+        # A free row stays free, such as a count whose band just reaches zero.
+        return 2 * noise, safe.masked_fill(envelope.threshold >= FAR, FAR).clamp_(max=FAR)
 
     def price(self, multipliers: Tensor) -> float:
         """Return the rise of the objective per unit of relative margin."""

@@ -3,9 +3,8 @@
 import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -135,7 +134,8 @@ def _solve_in(
         resume = outcome.resume._replace(relative_rho=cache.settings.warm_relative_rho)
         again = minimize(bare, system, resume, settings.tol, cache.settings.retry_steps)
         function = _best_between(problem, cache.function(again.theta), function)
-        outcome = outcome._replace(proof=max(outcome.proof, again.proof, key=attrgetter("bound")))
+        if again.proof.bound > outcome.proof.bound:
+            outcome = outcome._replace(proof=again.proof, multipliers=again.multipliers)
     if is_stuck and not cache.basis.faithful:
         advice = COLLINEAR
     elif is_stuck and cache.basis.rounding(outcome.theta) > 1e-10 * problem.task.spread:
@@ -169,8 +169,11 @@ def _best_between(problem: Problem, start: LinearFunction, end: Function) -> Lin
         intercept = (1 - share) * start.intercept + share * end.intercept
         return replace(start, coef=coef, intercept=intercept)
 
-    shares = [0.0, *np.logspace(-12, -2, 6), *np.logspace(-1.5, 0, 7)]
-    return min(map(at, shares), key=functools.partial(objective, problem))
+    def best(shares: Iterable[float]) -> float:
+        return min(dict.fromkeys(shares), key=lambda share: objective(problem, at(share)))
+
+    coarse = best([0.0, *np.logspace(-12, -2, 6), *np.logspace(-1.5, 0, 7)])
+    return at(best(coarse * np.logspace(0, -2, 13)))
 
 
 def _first_guess(
