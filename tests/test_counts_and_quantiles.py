@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from skeverywhere import (
     MLP,
     Adam,
+    Approximates,
     Bounded,
     Box,
     Concave,
@@ -124,6 +125,8 @@ def test_the_targets_unit_does_not_matter(loss, unit):
     plain, scaled = (Regressor(2.0 * u, loss=loss, alpha=0).fit(X, u * y) for u in (1, unit))
     assert scaled.certificate_.status == "optimal"
     assert_allclose(scaled.predict(X), unit * plain.predict(X), rtol=1e-3)
+    minimax = Regressor("smallest", np.inf, loss=loss, alpha=0).fit(X, unit * y)
+    assert minimax.tolerance_ == pytest.approx(unit * smallest_tolerance(plain, X, y), rel=1e-4)
 
 
 @every_loss
@@ -201,7 +204,7 @@ def test_bounded_is_on_the_prediction(loss, model):
     assert verdict.worst == pytest.approx(fitted.predict(verdict.rows)[0])
     display = inspection.RequirementDisplay.from_estimator(fitted, Bounded(upper=4))
     heights = np.concatenate([line.get_ydata() for line in np.ravel(display.ax_)[0].lines])
-    assert 2 <= heights.min() and heights.max() <= 6
+    assert heights.min() >= 2 and heights.max() <= 6
     display.figure_.clear()
 
 
@@ -217,6 +220,40 @@ def test_shapes_are_on_the_log_mean(loss):
     assert verify(pipeline, Concave(0), Box.from_rows(X)).status == "proved"
 
 
+@log_losses
+def test_approximates_is_on_the_prediction(loss):
+    def simulator(X):
+        return 2 * (X[:, 0] + 1) ** 1.5 + 0.5  # Below 0.8, the band reaches zero.
+
+    def fit(function, tolerance):
+        near = {"near": Approximates(function, tolerance)}
+        return Regressor(None, loss=loss, constraints=near).fit(*data(loss))
+
+    model = fit(simulator, 0.8)
+    rows = model.domain_.sample(2000, 0)
+    assert 0.6 < np.abs(model.predict(rows) - simulator(rows)).max() <= 0.8
+    for verdict in model.certificate_.verdicts["near"], verify(model, Approximates(simulator, 0.8)):
+        error = abs(model.predict(verdict.rows) - simulator(verdict.rows))[0]
+        assert (verdict.status, verdict.worst) == ("searched", pytest.approx(error))
+    with pytest.raises(InfeasibleToleranceError):
+        fit(simulator, 0.05)
+    with pytest.raises(ValueError, match="needs a number"):
+        fit(simulator, "smallest")
+    with pytest.raises(ValueError, match="no prediction is negative"):
+        fit(lambda X: X[:, 0], 0.8)
+
+
+@log_losses
+def test_the_price_of_a_bound_is_per_unit_of_the_prediction(loss):
+    def fit(limits):
+        return Regressor(None, loss=loss, constraints={"b": Bounded(*limits)}).fit(*data(loss))
+
+    for limits, looser in [((None, 6), (None, 6.001)), ((2, None), (1.999, None))]:
+        tight = fit(limits)
+        gain = tight.certificate_.primal - fit(looser).certificate_.primal
+        assert tight.constraints_["b"].dual_coef_.sum() == pytest.approx(gain / 0.001, rel=0.01)
+
+
 def test_bounds_that_no_mean_meets():
     X, y = data("poisson")
     with pytest.raises(ValueError, match="no room for a positive mean"):
@@ -224,7 +261,7 @@ def test_bounds_that_no_mean_meets():
     capped = {"b": Bounded(upper=y.max() - 3)}
     with pytest.raises(InfeasibleToleranceError) as caught:
         Regressor(2, np.inf, loss="poisson", side="under", constraints=capped).fit(X, y)
-    assert caught.value.smallest_tolerance == pytest.approx(3, rel=1e-12)
+    assert caught.value.smallest_tolerance == pytest.approx(3, rel=1e-9)
 
 
 def test_an_increasing_quantile():

@@ -45,6 +45,11 @@ class Task(ABC):
         return self.loss.link
 
     @property
+    def outputs_are_predictions(self) -> bool:
+        """Whether they are neither logits nor logs."""
+        return self.link is IDENTITY and not self.is_classification
+
+    @property
     def link_slope(self) -> float:
         """How far a typical prediction moves with its output."""
         return 1.0 if self.link is IDENTITY else self.link.predictions(self.baseline).item()

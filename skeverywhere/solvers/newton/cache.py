@@ -10,7 +10,6 @@ import torch
 from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
-from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss
 from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import OBJECTIVE, Function, Inputs, Key, Problem, Term
@@ -72,7 +71,7 @@ class Cache:
             settings,
         )
         is_far = self._scales.size > settings.largest_offset * task.spread
-        if problem.intercept and is_far and not task.is_classification and task.link is IDENTITY:
+        if problem.intercept and is_far and task.outputs_are_predictions:
             basis = replace(basis, offset=torch.tensor(task.baseline))
         self.basis = basis.to(device)
         for inputs, (view, gain) in views.items():

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere._core.objective import hinge_and_complementarity
 from skeverywhere._core.problem import Key
@@ -39,7 +38,7 @@ class Scales(NamedTuple):
     def of(cls, task: Task) -> "Scales":
         size = float(abs(task.baseline).max()) + task.spread
         classifies = task.is_classification
-        separable = classifies or task.link is LOG
+        separable = not task.outputs_are_predictions
         return cls(task.spread, size, task.unit, separable, classifies and task.n_outputs > 1)
 
     @property
