@@ -29,7 +29,7 @@ from threadpoolctl import threadpool_limits
 import skeverywhere as sk
 
 ALPHA, LEVEL, SHORTFALL = 1e-4, 0.9, 300
-N_TIMINGS, TIMING_SECONDS = 7, 3  # Rounds of timing stop at either.
+N_TIMINGS, TIMING_SECONDS = 100, 2  # Rounds of timing stop at either.
 
 
 def timed(model, X, y):
