@@ -174,7 +174,7 @@ def test_total_variation(gamma):
 
 # Each of these once failed to converge, crawled, overflowed or misled the oracle.
 VERDICTS = {
-    **dict.fromkeys([10, 12, 15, 58, 87, 153, 158, 174, 181, 199, 223, 262, 276, 1063], "optimal"),
+    **dict.fromkeys([10, 12, 15, 58, 87, 153, 158, 174, 199, 223, 262, 276, 1063], "optimal"),
     **dict.fromkeys([18, 197, 219, 259], "infeasible"),
 }
 WIDENED_VERDICTS = {
@@ -199,6 +199,10 @@ def test_problems_from_the_widened_campaign(seed, verdict):
 @pytest.mark.parametrize("seed", [58, 90, 423])
 def test_counts_of_zero_that_a_model_can_set_apart(seed):
     assert judge(lopsided_case(seed)).startswith("optimal")
+
+
+def test_a_huge_gamma_that_clarabel_confirms_on_some_machines_only():
+    assert judge(random_case(181)).startswith("optimal")
 
 
 @pytest.mark.parametrize("seed", [405, 700033, 700194])

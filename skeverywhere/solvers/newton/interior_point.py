@@ -89,9 +89,11 @@ def _basic(A: Tensor, cost: Tensor, prices: Tensor, slack: Tensor) -> Tensor:
         # every row take part, at a charge for its slack.
         if residual > 1e-12:
             charge = SLACK_CHARGE * slack.cpu().numpy()
-            basic, _ = nnls(
+            charged, _ = nnls(
                 np.vstack([columns, charge]), np.r_[target, 0.0], maxiter=100 * len(cost)
             )
+            tight |= charged > 0  # The charge leaves a residual of its own.
+            basic[tight], _ = nnls(columns[:, tight], target, maxiter=100 * len(cost))
     except RuntimeError:  # Its limit on iterations.
         return prices * (slack < 1e3 * prices)
     return torch.from_numpy(basic).to(A.device)
