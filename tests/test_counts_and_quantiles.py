@@ -292,6 +292,16 @@ def test_a_network_beats_a_line(loss):
     assert ours < 0.9 * theirs
 
 
+@every_loss
+def test_boosting_meets_a_hard_bound(loss):
+    pytest.importorskip("lightgbm")
+    X, y = data(loss, 200)
+    free = Regressor(None, loss=loss, model="boosting", random_state=0).fit(X, y)
+    tolerance = 0.8 * np.abs(free.predict(X) - y).max()
+    bounded = clone(free).set_params(tolerance=tolerance, gamma=np.inf).fit(X, y)
+    assert np.abs(bounded.predict(X) - y).max() <= tolerance
+
+
 def test_a_wrapped_estimator():
     X, y = data("gamma")
     trees = HistGradientBoostingRegressor(loss="quantile", quantile=0.9, max_iter=10)
