@@ -17,7 +17,7 @@ from skeverywhere.constraints import (
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.export import export_c
 from skeverywhere.inspection import audit, error_bound, violation_bound
-from skeverywhere.losses import Huber
+from skeverywhere.losses import Huber, Quantile
 from skeverywhere.model_selection import (
     PointwiseConstrainedClassifierCV,
     PointwiseConstrainedRegressorCV,
@@ -76,6 +76,7 @@ __all__ = [
     "PointwiseConstrainedRegressor",
     "PointwiseConstrainedRegressorCV",
     "Polynomial",
+    "Quantile",
     "Relative",
     "RequiredCases",
     "Reweight",

@@ -266,7 +266,7 @@ class RequiredCases(Constraint):
             lead = check_number("margin", self.margin)
             return [sample.term(task.margin(), tolerance=-lead, gamma=gamma)]
         tolerance = evaluate_tolerance(self.tolerance, sample)
-        return [sample.term(task.loss, tolerance=tolerance, gamma=gamma)]
+        return sample.term(task.loss, tolerance=tolerance, gamma=gamma).sides()
 
 
 class LinearConstraint(Constraint):

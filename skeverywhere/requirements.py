@@ -1,5 +1,6 @@
 """Requirements that must hold at every point of a domain."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from sklearn.base import clone
 from skeverywhere._core.checks import check_number, is_function
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.link import IDENTITY, Link
 from skeverywhere._core.parameters import Configurable
 from skeverywhere.tolerances import Relative, is_smallest
 
@@ -27,6 +29,13 @@ class Requirement(Configurable, ABC):
     _order: ClassVar[int]
     column: Any
     label: Any
+    _link = IDENTITY
+
+    def _under(self, link: Link) -> Self:
+        """Return the requirement for a regressor whose outputs go through this link."""
+        linked = copy.copy(self)
+        linked._link = link
+        return linked
 
     @abstractmethod
     def _range(self) -> tuple[float, float]:
@@ -119,8 +128,8 @@ class _Sign(Requirement):
 class Increasing(_Sign):
     """Require that f never falls along a column, whatever the other columns hold.
 
-    f is the prediction before any link, such as a logit; with several targets, each of them.
-    Nothing is required where the column itself is missing.
+    f is the prediction before any link, such as a logit or a log mean; with several targets, each
+    of them. Nothing is required where the column itself is missing.
 
     Parameters
     ----------
@@ -304,7 +313,11 @@ class Bounded(Requirement):
 
     def _limits(self, labels: Sequence[Any]) -> tuple[float, float]:
         if not len(labels):
-            return self._range()
+            lower, upper = self._range()
+            low, high = float(self._link.inner(lower, 1)), float(self._link.inner(upper, -1))
+            if low > high or high == -math.inf:
+                raise ValueError(f"{self!r} leaves no room for a positive mean. Widen the range.")
+            return low, high
         if len(labels) > 2:
             raise ValueError(
                 "With more than two classes, a fit cannot impose Bounded. Fit one class against "
@@ -318,9 +331,11 @@ class Bounded(Requirement):
         return low, high
 
     def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
-        return float(expit(value)) if len(labels) else value
+        return float(expit(value) if len(labels) else self._link.predictions(value))
 
     def _rate(self, claim: Claim, labels: Sequence[Any]) -> float:
+        if self._link is not IDENTITY:
+            return math.exp(claim.limit * claim.weights.sum())
         return float(expit(claim.limit) * expit(-claim.limit)) if len(labels) else 1.0
 
 

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.link import LOG
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
 from skeverywhere.box import Box
@@ -56,8 +57,9 @@ def verify(
 ) -> Verdict:
     """Prove a requirement on a whole domain, or search for rows that refute it.
 
-    f is a regressor's `predict`. For a classifier it is `decision_function`, or else the log of
-    `predict_proba`; :class:`Bounded` is on the probability. A black box is never "proved".
+    f is a regressor's `predict`, or its log for our own with `loss="poisson"` or `"gamma"`. For a
+    classifier it is `decision_function`, or else the log of `predict_proba`. :class:`Bounded` is
+    on the prediction or the probability itself. A black box is never "proved".
 
     Parameters
     ----------
@@ -169,6 +171,14 @@ def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
     if first.dtype.kind not in "biuf":
         raise TypeError(f"{method} must return numbers; got dtype {first.dtype}.")
     subject = Subject(requirement, domain, labels, first.shape[1], call, method)
+    is_log = is_constrained(estimator) and unwrap(estimator).result.task.link is LOG
+    if is_log and not isinstance(requirement, Approximates):
+
+        def log_mean(points: np.ndarray) -> np.ndarray:
+            _, result, rows = unwrap(estimator, domain.rows(points))
+            return result.outputs(rows)
+
+        return subject._replace(requirement=requirement._under(LOG), evaluate=log_mean)
     if method != "predict_proba":
         return subject
     if isinstance(requirement, Approximates):

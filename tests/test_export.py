@@ -258,7 +258,6 @@ def test_an_approximation_that_names_no_number_has_no_bound_to_break(tolerance):
     assert "may break" not in export_c(model.fit(GRID, CURVE))
 
 
-@pytest.mark.skipif(not hasattr(sk, "Quantile"), reason="needs the log link")
 @pytest.mark.parametrize(("loss", "model"), [("poisson", "linear"), ("gamma", Spline(5))])
 def test_a_log_link_returns_the_mean(loss, model, compiled):
     fitted = regressor(loss=loss, model=model).fit(GRID, CURVE)

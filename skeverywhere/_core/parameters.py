@@ -1,5 +1,6 @@
 """The base of every public object that has parameters."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -10,6 +11,7 @@ class Configurable(BaseEstimator):
     """A `BaseEstimator` whose old pickles gain the parameters that were added since."""
 
     @classmethod
+    @functools.cache
     def _defaults(cls) -> dict[str, Any]:
         """Return the defaults of our own class, which a user's subclass may not repeat."""
         ours = next(base for base in cls.__mro__ if base.__module__.startswith("skeverywhere."))

@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 from skeverywhere._core.domain import Axis, Domain
-from skeverywhere._core.losses import base, logits, residual
+from skeverywhere._core.losses import base, deviance, logits, residual
 from skeverywhere._core.tasks import Classification, Regression
 from skeverywhere._estimators.attributes import FIELDS
 from skeverywhere._fitting.encoder import Encoder
@@ -42,6 +42,9 @@ KINDS: dict[str, type] = {
     "squared error": residual.SquaredError,
     "absolute error": residual.AbsoluteError,
     "huber error": residual.HuberError,
+    "pinball loss": residual.PinballLoss,
+    "poisson deviance": deviance.PoissonDeviance,
+    "gamma deviance": deviance.GammaDeviance,
     "binary log loss": logits.BinaryLogLoss,
     "multinomial log loss": logits.MultinomialLogLoss,
     "callable loss": base.CallableLoss,

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from skeverywhere._core.losses.base import CallableLoss
-from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Term
+from skeverywhere._core.problem import BOUND, OBJECTIVE, Key, Term, error_bound_terms
 from skeverywhere._core.rows import DenseRows, SparseRows
 from skeverywhere._core.sample import Sample
 from skeverywhere._fitting.mistakes import check_transforms
@@ -85,7 +85,7 @@ def with_error_bound(
     """Return the terms of the objective and the error bound: one, if they share their loss."""
     _refuse_hard_zero(tolerance, gamma)
     bounds = train.per_row(tolerance) if np.ndim(tolerance) or np.isfinite(tolerance) else None
-    bound = replace(errors, cost=0.0, tolerance=bounds, gamma=gamma)
-    if errors is objective:
-        return {BOUND: replace(bound, cost=objective.cost)}
-    return {(OBJECTIVE, 0): objective, BOUND: bound}
+    terms = error_bound_terms(replace(errors, tolerance=bounds, gamma=gamma))
+    if errors is objective and len(terms) == 1:
+        return {BOUND: replace(terms[BOUND], cost=objective.cost)}
+    return {(OBJECTIVE, 0): objective, **terms}

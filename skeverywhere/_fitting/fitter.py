@@ -229,7 +229,7 @@ class Fitter:
         if conflict:
             raise self._worded(Infeasible(conflict), tolerance, auto=False)
         loose = self.data.problem(slack * tolerance, math.inf)
-        return holds(replace(loose, terms={BOUND: loose.terms[BOUND]}), output_cache(nearest))
+        return holds(replace(loose, terms=loose.error_bound), output_cache(nearest))
 
     @torch_defaults()
     def smallest_tolerance(
@@ -323,7 +323,8 @@ class Fitter:
         # Even a perfect fit leaves rounding errors, and large columns may cancel in a prediction.
         size = 1e3 * term.target.abs().max().item()
         if isinstance(ordinary, LinearFunction):
-            size += 100 * ordinary.largest_sum(self.data.train.rows.subset(slice(8)))
+            train = self.data.train
+            size += 100 * train.task.link_slope * ordinary.largest_sum(train.rows.subset(slice(8)))
         self._auto_tolerance = max(quantile, sys.float_info.epsilon * (group.largest(size) or 1e3))
         self._worst_error = math.inf if self.data.is_cross_fitted else errors.max()
 

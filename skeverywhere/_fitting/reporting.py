@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.certify import certify
 from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import (
-    BOUND,
     ERROR_BOUND,
     OBJECTIVE,
     Conflict,
@@ -108,10 +108,12 @@ def report(
         has_columns = isinstance(getattr(constraint, "transform", None), list | tuple)
         has_columns &= not isinstance(constraint, LinearConstraint)
         by_constraint[name] = Bunch(
-            dual_coef_=dual_coef if has_columns else dual_coef[:, 0],
+            dual_coef_=dual_coef if has_columns else dual_coef.max(axis=1),
             violation_=np.maximum.reduce([violation[key] for key in keys]),
         )
-    return Report(certificate, multipliers(BOUND), violation[BOUND], by_constraint, warning)
+    sides = [(multipliers(key), violation[key]) for key in problem.error_bound]
+    dual_coef, excess = (reduce(np.maximum, each) for each in zip(*sides, strict=True))
+    return Report(certificate, dual_coef, excess, by_constraint, warning)
 
 
 def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, np.ndarray]) -> str:
@@ -120,7 +122,9 @@ def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, n
     for key, excess in hard.items():
         if excess.any():
             worst_first = np.argsort(-excess, kind="stable")[: np.count_nonzero(excess)]
-            what = "The hard tolerance" if key == BOUND else f"The hard constraint {key[0]!r}"
+            what = (
+                "The hard tolerance" if key[0] == ERROR_BOUND else f"The hard constraint {key[0]!r}"
+            )
             rows = listed(data.positions(key, worst_first))
             sentences.append(f"{what} fails by up to {excess.max():.3g}, on rows {rows}.")
     if math.isfinite(certificate.gap):

@@ -15,9 +15,10 @@ SEPARATING_TRIAL = 0.5
 def trials(task: Task, shape: float | np.ndarray, *, separates: bool = False) -> list[float]:
     """Return falling factors on tolerances of this shape."""
     largest = float(np.max(shape, where=np.isfinite(shape), initial=0.0)) or 1.0
-    floor = rounding(task) / task.spread
+    spread = task.spread * task.link_slope
+    floor = rounding(task) / spread
     sizes = [SEPARATING_TRIAL] if separates else [*(t for t in TRIALS if t > floor), floor]
-    return [size * task.spread / largest for size in sizes]
+    return [size * spread / largest for size in sizes]
 
 
 def just_above(least: float, task: Task, shape: float | np.ndarray, room: float) -> float:
@@ -27,4 +28,4 @@ def just_above(least: float, task: Task, shape: float | np.ndarray, room: float)
 
 
 def rounding(task: Task) -> float:
-    return ROUNDING_LEVEL * float(task.spread + np.abs(task.baseline).max())
+    return ROUNDING_LEVEL * task.link_slope * float(task.spread + np.abs(task.baseline).max())

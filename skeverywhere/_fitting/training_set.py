@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.problem import BOUND, Key, Problem, Term
+from skeverywhere._core.problem import Key, Problem, Term, error_bound_terms
 from skeverywhere._core.rows import Table
 from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
 from skeverywhere._core.sklearn_private import num_samples
@@ -107,7 +107,7 @@ class TrainingSet:
         full = replace(self.full, group=Group())  # Other ranks may have no such rows.
         terms = compilation.compile_constraints(self._spec.constraints, full, check=False)
         terms |= {k: terms[k].extended(t) if k in terms else t for k, t in self._added.items()}
-        return terms | {BOUND: full.term(self.bounded_loss, tolerance=tolerance)}
+        return terms | error_bound_terms(full.term(self.bounded_loss, tolerance=tolerance))
 
     def positions(self, key: Key, index: np.ndarray) -> np.ndarray:
         """Return the positions of a term's rows among the given ones, which added rows follow."""

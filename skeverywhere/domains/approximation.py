@@ -9,6 +9,7 @@ import torch
 from scipy.special import expit, logit
 
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.residual import AbsoluteError
 from skeverywhere._core.problem import Function, Term
 from skeverywhere._core.rows import Rows
@@ -74,9 +75,10 @@ class Approximation(Imposition):
     def band(self, limit: float, slack: float = 0.0) -> Term:
         """Return the bound on the imposed points at a tolerance, in terms of the outputs."""
         centres, radii = self.evaluations.values[self._imposed], limit * self.scales + slack
-        if self._task.is_classification:
-            ends = np.clip([centres - radii, centres + radii], 0, 1)
-            low, high = logit(ends).clip(-FAR_OUTPUT, FAR_OUTPUT)
+        if not (task := self._task).outputs_are_predictions:
+            ends = np.array([centres - radii, centres + radii])
+            ends = logit(ends.clip(0, 1)) if task.is_classification else task.link.outputs(ends)
+            low, high = ends.clip(-FAR_OUTPUT, FAR_OUTPUT)
             centres, radii = (high + low) / 2, (high - low) / 2 + EPS * FAR_OUTPUT
         term = self.blocks[BAND].term
         return replace(term, target=torch.tensor(centres[:, None]), tolerance=torch.tensor(radii))
@@ -113,7 +115,7 @@ class Approximation(Imposition):
 
     def _errors(self, evaluate: Evaluate) -> Errors:
         def predict(points: np.ndarray) -> np.ndarray:
-            outputs = evaluate(points)[:, 0]
+            outputs = self._task.link.predictions(evaluate(points)[:, 0])
             return expit(outputs) if self._task.is_classification else outputs
 
         return Errors(self.requirement, self.evaluations, predict)
@@ -139,6 +141,11 @@ class Approximation(Imposition):
 
     def _check_signs(self) -> None:
         tolerance, values = self.requirement.tolerance, self.evaluations.values
+        if self._task.link is LOG and values.min() < 0:
+            raise ValueError(
+                f"The function goes down to {values.min():.6g}, and with this loss no prediction "
+                "is negative. Clip the function at 0, or use loss='squared_error'."
+            )
         if not isinstance(tolerance, Relative) or tolerance.minimum:
             return
         is_connected = not any(len(axis.levels or ()) > 1 for axis in self.evaluations.domain.axes)

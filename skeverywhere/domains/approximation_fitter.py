@@ -42,8 +42,11 @@ class ApproximationFitter(ExchangeFitter):
         if asks_smallest := is_smallest(requirement.tolerance):
             if not self._is_exact():
                 raise ValueError(NOT_EXACT)
-            if self.data.train.task.is_classification:
-                raise ValueError("For a classifier, Approximates needs a number, not 'smallest'.")
+            if not self.data.train.task.outputs_are_predictions:
+                raise ValueError(
+                    "For a classifier, loss='poisson' and loss='gamma', Approximates needs a "
+                    "number, not 'smallest'."
+                )
         self._oracle.approximate(name, requirement)
         if asks_smallest:
             self._least[self._oracle.approximations[name]] = 0.0
@@ -87,7 +90,7 @@ class ApproximationFitter(ExchangeFitter):
         try:
             return super()._solve_bare(tolerance, gamma, callback)
         except InfeasibleToleranceError as error:
-            if self.data.train.task.is_classification or not self._is_exact():
+            if not (self.data.train.task.outputs_are_predictions and self._is_exact()):
                 raise
             for name in error.constraints.keys() & self._oracle.approximations.keys():
                 each = self._oracle.approximations[name]

@@ -251,9 +251,8 @@ class ExchangeFitter(Fitter):
             if key in self._keys and multipliers.any():
                 each, shape = self._keys[key]
                 prices, block = each.prices(shape, multipliers), each.blocks[shape]
-                rate = self.spec.requirements[each.name]._rate(
-                    each.claim, solved.problem.task.labels
-                )
+                task, requirement = solved.problem.task, self.spec.requirements[each.name]
+                rate = requirement._under(task.link)._rate(each.claim, task.labels)
                 parts[each.name].append((block.points[prices > 0], prices[prices > 0] / rate))
                 margin = each.claim.limit - each.aim if block.necessary else math.inf
                 cost += prices.sum() * margin

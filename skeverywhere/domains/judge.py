@@ -8,6 +8,7 @@ import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.link import LOG
 from skeverywhere._core.verdict import Verdict
 from skeverywhere.domains.search import Enclose, Evaluate, Found, coefficients, found_at, search
 from skeverywhere.requirements import Requirement
@@ -78,6 +79,8 @@ def judge(
         if witness is not None:  # Even against a proof: the rows are the better evidence.
             quantity = quantity or ("probability" if len(labels) else "prediction")
             reason = _failure(domain, claim, witness, worst, (lower, upper), quantity)
+            if claim.order and requirement._link is LOG:
+                reason += ", in the log of the prediction"
             return Verdict("refuted", domain.rows(witness), worst, spent, reason), founds
     if all(attempt.proved for attempt in attempts):
         return Verdict("proved", None, worst, spent), founds

@@ -65,7 +65,8 @@ class Separation:
         self._rng = np.random.default_rng(0)
 
     def claims(self, requirement: Requirement) -> list[Claim]:
-        return requirement._claims(self.domain, self._task.labels, self._task.n_outputs)
+        task = self._task
+        return requirement._under(task.link)._claims(self.domain, task.labels, task.n_outputs)
 
     def impose(self, name: str, claim: Claim) -> None:
         """Take on a claim, with the inequalities that are known before any solve."""
@@ -162,7 +163,7 @@ class Separation:
             if name in self.approximations:
                 continue
             verdicts[name], founds = judge(
-                requirement,
+                requirement._under(task.link),
                 self.domain,
                 task.labels,
                 task.n_outputs,

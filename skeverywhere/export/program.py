@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from skeverywhere._core.link import LOG
 from skeverywhere._fitting.result import Result
 from skeverywhere.export.formulas import ChebyshevSum, Scaling, SplineSum, rounded
 from skeverywhere.export.inputs import Columns
@@ -38,8 +39,7 @@ LINKS = {
 def link_of(result: Result) -> Link:
     if result.task.is_classification:
         return LINKS["logit"]
-    is_log = type(getattr(result.task, "link", None)).__name__ == "LogLink"
-    return LINKS["log" if is_log else "identity"]
+    return LINKS["log" if result.task.link is LOG else "identity"]
 
 
 def exportable(result: Result) -> LinearFunction:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from skeverywhere._core.link import LOG
 from skeverywhere._estimators.unwrap import unwrap
 
 
@@ -40,6 +41,11 @@ def sensitivity(estimator: Any, by: ArrayLike, *, rows: ArrayLike | None = None)
     (-0.01, 0.0)
     """
     result = unwrap(estimator).result
+    if result.task.link is LOG or len(result.bounded_loss.sides()) > 1:
+        raise ValueError(
+            "sensitivity needs a loss that depends on the size of the error alone. With 'poisson', "
+            "'gamma' or Quantile, compare the fits of tolerance_path."
+        )
     dual, weight = result.dual_coef, result.sample_weight
     mass = dual / len(dual) if weight is None else dual * weight / weight.sum()
 

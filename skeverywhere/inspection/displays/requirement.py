@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.link import LOG
 from skeverywhere._estimators.unwrap import innermost
 from skeverywhere.box import Box
 from skeverywhere.inspection.displays.base import (
@@ -273,13 +274,16 @@ def _heights(subject: Subject, points: np.ndarray) -> np.ndarray:
     heights = (
         subject.evaluate(points) @ requirement._directions(subject.labels, subject.n_outputs).T
     )
-    return expit(heights) if subject.labels and isinstance(requirement, Bounded) else heights
+    if not isinstance(requirement, Bounded):
+        return heights
+    return expit(heights) if subject.labels else requirement._link.predictions(heights)
 
 
 def _quantity(subject: Subject) -> str:
     requirement, labels = subject.requirement, subject.labels
     if subject.method == "predict":
-        return "Prediction"
+        is_log = requirement._link is LOG and requirement._order
+        return "Log of the prediction" if is_log else "Prediction"
     if not requirement._order:
         return "Probability"
     name = "Log odds" if subject.method == "predict_proba" else "Decision function"

@@ -12,6 +12,7 @@ import torch
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils import _safe_indexing
 
+from skeverywhere._core.link import LOG
 from skeverywhere._core.objective import cost_and_complementarity, holds, violations
 from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
 from skeverywhere._core.rows import concatenate
@@ -198,7 +199,7 @@ def _term_objection(key: Key, term: Term, problem: Problem) -> str | None:
             f"constraint {key[0]!r} compares two predictions, which no sample weight can express; "
             f"{instead}"
         )
-    if key[0] != ERROR_BOUND and term.loss != problem.task.loss:
+    if key[0] != ERROR_BOUND and term.loss not in problem.task.loss.sides():
         return (
             f"constraint {key[0]!r} bounds something other than the loss, which no sample weight "
             f"can express; use RequiredCases with a tolerance, or {instead}"
@@ -211,6 +212,11 @@ def _estimator_objection(estimator: Any, task: Task) -> str | None:
     kind = "classifier" if task.is_classification else "regressor"
     if not (is_classifier if task.is_classification else is_regressor)(estimator):
         return f"{name} is not a {kind}; pass a {kind} as the model"
+    if task.link is LOG:
+        return (
+            f"loss='poisson' and loss='gamma' need a model of the log mean, which {name} does not "
+            "give; use model='boosting', 'spline' or 'linear'"
+        )
     if not takes_weights(estimator):
         return (
             f"{name}.fit has no sample_weight parameter; use an estimator that has one, or "

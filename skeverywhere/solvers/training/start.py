@@ -37,7 +37,7 @@ def _on_the_objectives_scale(problem: Problem) -> Problem:
     The training rows of a fine-tuning may be too few to say anything about it.
     """
     objective = problem.terms.get((OBJECTIVE, 0))
-    if objective is None or problem.task.is_classification:
+    if objective is None or not problem.task.outputs_are_predictions:
         return problem
     targets = DenseRows(objective.target.numpy())
     mean, variance = column_moments(targets, objective.weight, problem.group)

@@ -105,7 +105,8 @@ def given_rows(problem: Problem, X: Any, y: Any, criterion: str) -> Problem:
             )
         tolerance = bound.tolerance[:1].expand(len(rows))
         target = task.target(y, bound.loss)
-        terms[BOUND] = Term(((1.0, rows),), bound.loss, target, weight, 0.0, tolerance, bound.gamma)
+        for key, side in problem.error_bound.items():
+            terms[key] = Term(((1.0, rows),), side.loss, target, weight, 0.0, tolerance, side.gamma)
     return replace(problem, terms=terms, train=rows, y=task.encode(y), weight=weight)
 
 
@@ -119,8 +120,8 @@ class EarlyStopping:
         y = np.array(labels)[held_out.y] if labels else held_out.y
         loss = Term(((1.0, held_out.train),), task.loss, task.target(y, task.loss), held_out.weight)
         terms = {LOSS: replace(loss, cost=1.0)}
-        if criterion == "objective" and BOUND in held_out.terms:
-            terms[BOUND] = replace(held_out.terms[BOUND], cost=0.0)
+        if criterion == "objective":
+            terms |= {key: replace(term, cost=0.0) for key, term in held_out.error_bound.items()}
         self._judge = LiveProblem(replace(held_out, terms=terms), live.trainable)
         self._chunks = self._judge.chunks(chunk_size)
         self._criterion = criterion
