@@ -31,7 +31,7 @@ sphinx_gallery_conf = {
     ],
     "within_subsection_order": "FileNameSortKey",
     "filename_pattern": "/(plot_|demo)",  # The others need outside data, a download or a long run.
-    "ignore_pattern": r"/(tables|functions|flora_bench)\.py",  # Modules that the examples import.
+    "ignore_pattern": r"/(tables|functions|timing|speed_hard|flora_bench)\.py",  # Modules that the examples import.
     "download_all_examples": False,
     "write_computation_times": False,
 }

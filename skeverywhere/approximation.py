@@ -160,6 +160,7 @@ def _design_size(model: Any, evaluations: Evaluations) -> int:
 @torch_defaults()
 def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
     domain, model = evaluations.domain, resolve_model(estimator.model)
+    model._validate()
     size = _design_size(model, evaluations)
     # A later degree takes over all that is known, but leaves the verdict its share.
     if len(evaluations) + size <= 0.75 * evaluations.budget:

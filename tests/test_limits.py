@@ -25,8 +25,8 @@ spread = {f"up{column}": sk.Monotonic(sk.Shift(column, 1.0)) for column in range
 fits = {
     "ids": (sk.PointwiseConstrainedClassifier(), X[:30_000], ids[:30_000]),
     "logits": (sk.PointwiseConstrainedClassifier(), X, ids % 900),
-    "shifts": (sk.PointwiseConstrainedRegressor(constraints=shifts), X, X[:, 0]),
-    "constraints": (sk.PointwiseConstrainedRegressor(constraints=spread), X, X[:, 0]),
+    "shifts": (sk.PointwiseConstrainedRegressor(model="mlp", constraints=shifts), X, X[:, 0]),
+    "constraints": (sk.PointwiseConstrainedRegressor(model="mlp", constraints=spread), X, X[:, 0]),
 }
 with open("/proc/self/statm") as file:
     cap = int(file.read().split()[0]) * resource.getpagesize() + 2**30

@@ -68,11 +68,28 @@ each_problem = pytest.mark.parametrize("parameters", PROBLEMS.values(), ids=PROB
 @each_problem
 def test_screening_and_stale_hessians_change_nothing(parameters):
     estimator, X, y = make(12_000, 3, **parameters)
-    expected = with_settings(clone(estimator), cheap_hessian=np.inf).fit(X, y)
-    with_settings(estimator, cheap_hessian=0, fewest_screened_rows=1000)
+    expected = with_settings(clone(estimator), cheap_hessian=np.inf, max_qp_rounds=0).fit(X, y)
+    with_settings(estimator, cheap_hessian=0, fewest_screened_rows=1000, max_qp_rounds=0)
     assert_same_optimum(estimator.fit(X, y), expected)
     if parameters.keys().isdisjoint(["loss", "constraints"]):
         assert estimator.n_iter_ < expected.n_iter_
+
+
+@pytest.mark.parametrize("near_qp_rows", [2, 100])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        *(PROBLEMS[name] for name in ("squared", "hard", "invariance", "per row")),
+        {"tolerance": 0.3, "gamma": 100.0},
+        {"tolerance": 0.3, "constraints": {"a": Invariance(Shift(0, 1.0), 0.01, gamma=3.0)}},
+    ],
+)
+def test_a_quadratic_program_takes_one_step_after_the_active_set_method(parameters, near_qp_rows):
+    estimator, X, y = make(3000, 3, **parameters)
+    expected = with_settings(clone(estimator), max_qp_rounds=0).fit(X, y)
+    with_settings(estimator, near_qp_rows=near_qp_rows, max_qp_rounds=500)
+    assert_same_optimum(estimator.fit(X, y), expected)
+    assert estimator.n_iter_ == len(estimator.history_["gap"]) == 2 < expected.n_iter_
 
 
 @each_problem

@@ -60,7 +60,7 @@ def test_features_are_equal_on_equal_domains():
     [
         (pd.DataFrame({"a": ["x", "y", "x"]}), 2, "'a' has categories.*OneHotEncoder"),
         ([[0.0], [np.nan], [1.0]], 2, "NaN.*SimpleImputer"),
-        ([[0.0], [np.inf], [1.0]], 2, "infinity"),
+        ([[0.0], [np.inf], [1.0]], 2, "infinite"),
         (np.tile([[0.0], [1.0], [2.0]], 200), 50, "too many"),
         ([[0.0], [1.0], [2.0]], 10**12, "too many"),
         ([[0.0], [1.0], [2.0]], 0, "degree must be an integer"),

@@ -531,6 +531,7 @@ def test_requirements_with_next_to_no_room_are_met(kind, requirements):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore:The hard constraints have flattened")
 def test_requirements_with_no_room_are_no_conflict():
     model = regressor("polynomial", {"a": Slope(0, lower=1), "b": Bounded(0, 1)}).fit(x, y)
     for name, verdict in model.certificate_.verdicts.items():

@@ -12,33 +12,19 @@ recomputed on all rows. It needs the ``benchmark`` extra::
 
 import argparse
 import multiprocessing
-import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
+import speed_hard
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression, Ridge
+from timing import ALPHA, GAMMA, extra_megabytes, make_data, medians, ours, resident_megabytes
 
-from skeverywhere import PointwiseConstrainedClassifier, PointwiseConstrainedRegressor, gamma_path
-
-ALPHA, GAMMA = 1e-4, 5.0
-
-
-def make_data(n_rows, n_columns, n_classes=0):
-    """Return correlated columns, and a target with heavy-tailed noise or overlapping classes."""
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((n_rows, n_columns))
-    for column in range(1, n_columns):
-        X[:, column] += 0.3 * X[:, column - 1]
-    weights = rng.standard_normal((n_columns, max(n_classes, 1))) / np.sqrt(n_columns)
-    if not n_classes:
-        return X, X @ weights[:, 0] + 0.5 * rng.standard_t(5, n_rows)
-    return X, (1.5 * X @ weights + rng.gumbel(size=(n_rows, n_classes))).argmax(axis=1)
+from skeverywhere import gamma_path
 
 
 def make_texts(n_rows=100_000, n_words=50_000, n_draws=55):
@@ -51,11 +37,6 @@ def make_texts(n_rows=100_000, n_words=50_000, n_draws=55):
     counts.sum_duplicates()
     X = TfidfTransformer().fit_transform(counts)
     return X, X @ rng.standard_normal(n_words) + 0.5 * rng.standard_t(5, n_rows)
-
-
-def ours(n_classes, device, **parameters):
-    kind = PointwiseConstrainedClassifier if n_classes else PointwiseConstrainedRegressor
-    return kind(device=device, **parameters)
 
 
 def ordinary(n_rows, n_classes):
@@ -81,23 +62,16 @@ def checked(model, X, y):
     return value
 
 
-def medians(*contenders, n_repeats):
-    """Run the contenders in turn, and return the median seconds of each."""
-    seconds = np.empty((n_repeats, len(contenders)))
-    for repeat, position in np.ndindex(seconds.shape):
-        start = time.perf_counter()
-        contenders[position]()
-        seconds[repeat, position] = time.perf_counter() - start
-    return np.median(seconds, axis=0)
-
-
-def against_ordinary(n_rows, n_classes, device, n_repeats=5):
-    X, y = make_data(n_rows, 50, n_classes)
+def against_ordinary(n_rows, n_classes, device, n_repeats=5, n_columns=50):
+    X, y = make_data(n_rows, n_columns, n_classes)
     model, rival = ours(n_classes, device), ordinary(n_rows, n_classes)
     we, they = medians(lambda: model.fit(X, y), lambda: rival.fit(X, y), n_repeats=n_repeats)
     checked(model, X, y)
     name = type(rival).__name__
-    print(f"{n_rows:,}x50, {kind(n_classes)}: {we:.3f} s; {name} {they:.3f} s; {we / they:.2f}x")
+    print(
+        f"{n_rows:,}x{n_columns}, {kind(n_classes)}: {we:.4f} s; {name} {they:.4f} s; "
+        f"{we / they:.2f}x"
+    )
     return we
 
 
@@ -120,11 +94,8 @@ def ten_classes(device):
 
 def small(device):
     for n_classes in (0, 2):
-        X, y = make_data(1000, 20, n_classes)
-        model = ours(n_classes, device)
-        (we,) = medians(lambda: model.fit(X, y), n_repeats=101)  # noqa: B023
-        checked(model, X, y)
-        print(f"1,000x20, {kind(n_classes)}: {1000 * we:.1f} ms in {model.n_iter_} steps")
+        against_ordinary(1000, n_classes, device, n_repeats=101, n_columns=20)
+        against_ordinary(10_000, n_classes, device, n_repeats=31)
 
 
 def clarabel(device):
@@ -220,17 +191,9 @@ def _against_cold_fits(X, y, n_classes, device):
 def _dense_memory(n_classes, device):
     ours(n_classes, device).fit(*make_data(1000, 50, n_classes))  # Load the libraries' own code.
     X, y = make_data(1_000_000, 50, n_classes)
-    Path("/proc/self/clear_refs").write_text("5")  # Linux: forget the peak so far.
-    before = _resident_megabytes("VmRSS")
-    ours(n_classes, device).fit(X, y)
-    extra = _resident_megabytes("VmHWM") - before
+    extra = extra_megabytes(lambda: ours(n_classes, device).fit(X, y))
     share = extra * 1e6 / X.nbytes
     return f"1,000,000x50, {kind(n_classes)}: extra peak {extra:.0f} MB, {share:.2f} of X"
-
-
-def _resident_megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def _sparse_fit(n_classes, device):
@@ -241,7 +204,7 @@ def _sparse_fit(n_classes, device):
     checked(model, X, y)
     return (
         f"sparse 100,000x50,000, {X.nnz / len(y):.0f} entries a row, {kind(n_classes)}: "
-        f"{seconds:.1f} s; peak of the whole process {_resident_megabytes('VmHWM'):.0f} MB"
+        f"{seconds:.1f} s; peak of the whole process {resident_megabytes('VmHWM'):.0f} MB"
     )
 
 
@@ -295,6 +258,11 @@ BENCHMARKS = [
     network,
     memory,
     texts,
+    speed_hard.hard,
+    speed_hard.smallest,
+    speed_hard.shifts,
+    speed_hard.spline,
+    speed_hard.synchronizations,
 ]
 
 

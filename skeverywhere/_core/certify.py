@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 import torch
@@ -87,9 +88,10 @@ def _check(
     violation: Mapping[Key, np.ndarray],
 ) -> Check:
     terms = {key: term for key, term in problem.terms.items() if key[0] == owner}
-    worst = np.maximum.reduce([violation[key] for key in terms])
+    worst = reduce(np.maximum, (violation[key] for key in terms))
     n_saturated = sum(
         int(np.count_nonzero(solution.multipliers[key] >= term.gamma))
+        * (len(worst) // len(term))  # One row may stand for all.
         for key, term in terms.items()
         if term.constrained and key in solution.multipliers
     )

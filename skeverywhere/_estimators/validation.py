@@ -1,11 +1,11 @@
 """Checks of an estimator's parameters."""
 
 import copy
+import secrets
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from sklearn.base import clone
 from sklearn.utils import check_random_state
@@ -160,7 +160,7 @@ def _cloned_constraints(constraints: Any) -> dict[str, Any]:
 def _draw_seed(random_state: Any) -> int:
     """Return a seed, leaving NumPy's global generator and the user's own as they are."""
     if random_state is None:
-        return int(np.random.default_rng().integers(2**31))
+        return secrets.randbits(31)
     return int(check_random_state(copy.deepcopy(random_state)).randint(2**31 - 1))
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 from torch import Tensor
@@ -29,17 +30,24 @@ def blaming(name: str) -> Iterator[None]:
 
 
 def compile_constraints(
-    constraints: Mapping[str, Constraint], train: Sample, *, check: bool = True
+    constraints: Mapping[str, Constraint],
+    train: Sample,
+    *,
+    check: bool = True,
+    stand_ins: Mapping[str, Sample] = MappingProxyType({}),
 ) -> dict[Key, Term]:
-    """Return the constraints' terms. `check` refuses or warns of what a fit could not use."""
-    shared = (c for c in constraints.values() if not c._has_own_rows)
+    """Return the constraints' terms. `check` refuses or warns of what a fit could not use.
+
+    `stand_ins` are fewer rows, on which the constraints that they name ask for just the same.
+    """
+    shared = (c for k, c in constraints.items() if not (c._has_own_rows or k in stand_ins))
     _check_copies(sum(len(c._transforms) for c in shared), train)
     terms: dict[Key, Term] = {}
     for name, constraint in constraints.items():
         with blaming(name):
             sample = constraint._own_sample(train)
-            _check_copies(len(constraint._transforms), sample)
-            parts = constraint._terms(sample)
+            _check_copies(len(constraint._transforms), stand_ins.get(name, sample))
+            parts = constraint._terms(stand_ins.get(name, sample))
             for term in parts if check and constraint._bounds_a_distance else ():
                 _refuse_hard_zero(np.asarray(term.tolerance), term.gamma)
         if check:
@@ -58,8 +66,8 @@ def _check_copies(n_transforms: int, train: Sample) -> None:
     if n_transforms > (allowed := max(MOST_COPIED_ENTRIES // entries, 2)):
         raise ValueError(
             f"{n_transforms} transforms need too much memory, as each makes a copy of the "
-            f"{len(train):,} rows. Use at most {allowed} over all constraints, or fewer rows. For "
-            "a linear model, one Shift for each column is enough."
+            f"{len(train):,} rows. Use at most {allowed} over all constraints, or fewer rows. "
+            "Increasing and Decreasing need no copies."
         )
 
 

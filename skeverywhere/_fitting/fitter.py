@@ -276,7 +276,9 @@ class Fitter:
             raise Infeasible(twins)
         title = "ordinary fit" if preliminary else type(solver).__name__.lower()
         with Monitor(title, self._shows_solver and problem.group.rank == 0, observer) as monitor:
-            settings = replace(settings, report=monitor, preliminary=preliminary)
+            settings = replace(
+                settings, report=monitor, preliminary=preliminary, is_watched=observer is not None
+            )
             solution = solver._solve(problem, self._model, start, settings)
         if isinstance(function := solution.function, LinearFunction):
             coef, intercept = problem.group.broadcast((function.coef, function.intercept))

@@ -53,7 +53,7 @@ def _unmatched(swap: Swap, sample: Sample) -> Iterator[str]:
 
 
 def _in_raw_units(shift: Shift, sample: Sample) -> Iterator[str]:
-    if not isinstance(shift.by, Real):
+    if not isinstance(shift.by, Real) or abs(shift.by) <= 1:  # No scaled column is narrower.
         return
     values = _read_column(sample.X, shift.column)
     if values.dtype.kind == "f":

@@ -12,7 +12,6 @@ from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.certify import certify
-from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import (
     ERROR_BOUND,
     OBJECTIVE,
@@ -79,8 +78,8 @@ def report(
     skipped = {OBJECTIVE, *spec.requirements}  # A requirement gets a verdict instead.
 
     def measured(terms: Mapping[Key, Term]) -> dict[Key, np.ndarray]:
-        shown = {key: data.as_predicted(t) for key, t in terms.items() if key[0] not in skipped}
-        return {key: violations(term, outputs) for key, term in shown.items()}
+        shown = (key for key in terms if key[0] not in skipped)
+        return {key: data.violations(key, terms[key], solution.function, outputs) for key in shown}
 
     violation, warning = measured(problem.terms), ""
     certificate = certify(
@@ -96,8 +95,10 @@ def report(
         violation = measured(terms)
 
     def multipliers(key: Key) -> np.ndarray:
-        values = np.zeros(len(violation[key]))
-        if (known := solution.multipliers.get(key)) is not None:
+        known, values = solution.multipliers.get(key), np.zeros(len(violation[key]))
+        if known is not None and key[0] in data.stand_ins:
+            return np.broadcast_to(known, len(values))
+        if known is not None:
             values[data.positions(key, np.arange(len(known)))] = known
         return values
 
@@ -109,7 +110,7 @@ def report(
         has_columns &= not isinstance(constraint, LinearConstraint)
         by_constraint[name] = Bunch(
             dual_coef_=dual_coef if has_columns else dual_coef.max(axis=1),
-            violation_=np.maximum.reduce([violation[key] for key in keys]),
+            violation_=np.array(reduce(np.maximum, (violation[key] for key in keys))),
         )
     sides = [(multipliers(key), violation[key]) for key in problem.error_bound]
     dual_coef, excess = (reduce(np.maximum, each) for each in zip(*sides, strict=True))

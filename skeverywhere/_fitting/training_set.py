@@ -4,12 +4,14 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from scipy import sparse
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.problem import Key, Problem, Term, error_bound_terms
+from skeverywhere._core.objective import violations
+from skeverywhere._core.problem import Function, Key, Outputs, Problem, Term, error_bound_terms
 from skeverywhere._core.rows import Table
 from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
 from skeverywhere._core.sklearn_private import num_samples
@@ -17,7 +19,10 @@ from skeverywhere._fitting import compilation
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.inputs import check_weights, raw_rows
 from skeverywhere._fitting.mistakes import check_scales
+from skeverywhere._fitting.shifts import EqualSteps
 from skeverywhere._fitting.spec import Spec
+from skeverywhere.constraints import Monotonic
+from skeverywhere.models.linear import Linear
 from skeverywhere.objectives import Objective
 
 
@@ -56,7 +61,16 @@ class TrainingSet:
             kept = learned if self._kept is None else learned.subset(self._kept)
             self.learned = replace(self.train, rows=kept)
 
-        self._extra = compilation.compile_constraints(spec.constraints, self.train)
+        self._steps, self.stand_ins = EqualSteps(self.train), {}
+        is_plain = type(spec.model) is Linear and spec.preprocessor is None
+        if is_plain and self._kept is None and group.size == 1 and not spec.requirements:
+            for name, constraint in spec.constraints.items():
+                with compilation.blaming(name):
+                    if self._steps.suit(constraint):
+                        self.stand_ins[name] = self._steps.first
+        self._extra = compilation.compile_constraints(
+            spec.constraints, self.train, stand_ins=self.stand_ins
+        )
         self._added: dict[Key, Term] = {}
         self.imposed: dict[Key, Term] = {}  # What stands for the requirements on the domain.
         # StayClose and TotalVariation read no targets, and describe what `predict` does.
@@ -94,6 +108,13 @@ class TrainingSet:
         if self.is_cross_fitted and term.inputs[0][1] is self.learned.rows:
             return replace(term, inputs=((1.0, self.train.rows),))
         return term
+
+    def violations(self, key: Key, term: Term, function: Function, outputs: Outputs) -> np.ndarray:
+        """Return the violation of each row that a term stands for, as `predict` has it."""
+        if key[0] not in self.stand_ins:
+            return violations(self.as_predicted(term), outputs)
+        constraint = cast(Monotonic, self._spec.constraints[key[0]])
+        return self._steps.violations(constraint, key[1], term, function)
 
     def extend(self, key: Key, term: Term) -> None:
         """Append rows to a constraint's term."""

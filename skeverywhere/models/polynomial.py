@@ -132,10 +132,6 @@ class Polynomial(Linear):
                     f"Polynomial needs numbers, but column {axis.key!r} has {fault}. Pass a "
                     f"preprocessor= with a {step} for it, or use Spline, which takes them."
                 )
-            if not np.isfinite([axis.low, axis.high]).all():
-                raise ValueError(
-                    f"Column {axis.key!r} contains infinity. Clip it, or drop the row."
-                )
             degree = self.degree if axis.levels is None else min(self.degree, len(axis.levels) - 1)
             largest.append(int(degree) if axis.high > axis.low else 0)
         return largest

@@ -39,6 +39,7 @@ class Settings:
     seed: int
     report: Report = ignore_report
     preliminary: bool = False  # This is the ordinary fit behind tolerance="auto".
+    is_watched: bool = False  # A user's callback follows the iterations.
 
 
 class Solver(Configurable, ABC):

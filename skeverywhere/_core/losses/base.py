@@ -16,6 +16,8 @@ FAR = 1e150  # Stands for infinity where it would be multiplied by zero.
 
 def row_sum(values: Tensor) -> Tensor:
     """Sum each row into a column, at no cost where there is one output."""
+    if values.shape[1] == 2:  # torch reduces so short a row several times more slowly.
+        return values[:, :1] + values[:, 1:]
     return values if values.shape[1] == 1 else values.sum(dim=1, keepdim=True)
 
 

@@ -53,6 +53,10 @@ def minimize(
     schedule, state = Schedule(program, max(tol, settings.finest_gap)), Termination()
     iterate, ending, n_iter, n_inner = schedule.first(start), None, 0, 0
     overshoots: list[float] = []
+    if start.is_step and observer is not None:
+        n_active = sum(int(mu.count_nonzero()) for mu in start.multipliers if mu is not None)
+        n_iter += 1
+        observer(_record(Step(iterate, 1.0, 0.0), 0.0, n_active), iterate.theta)
     del start  # It may hold vectors as long as the data.
 
     while ending is None:
@@ -64,7 +68,8 @@ def minimize(
         step = line_search(iterate, line)
         n_iter, n_inner = n_iter + 1, n_inner + 1
 
-        if observer is not None and observer(_record(line, step), step.iterate.theta):
+        record = observer and _record(step, decrement, direction.n_active)
+        if observer and record and observer(record, step.iterate.theta):
             ending = Ending.INTERRUPTED
         elif n_iter == max_iter:
             ending = Ending.OUT_OF_STEPS
@@ -112,14 +117,14 @@ def _has_stopped_shrinking(overshoots: list[float], share: float) -> bool:
     return len(overshoots) > 4 and overshoots[-1] > max(share * overshoots[-3], 1e-9)
 
 
-def _record(line: Line, step: Step) -> dict[str, float]:
+def _record(step: Step, decrement: float, n_active: int) -> dict[str, float]:
     primal, complementarity, _ = step.iterate.progress
     return {
         "objective": primal,
         # An estimate; the certificate's gap is proved.
-        "gap": complementarity + min(step.remaining, line.decrement),
+        "gap": complementarity + min(step.remaining, decrement),
         "step_size": step.length,
-        "n_active": line.direction.n_active,
+        "n_active": n_active,
     }
 
 

@@ -55,6 +55,7 @@ class Basis:
     intercept: bool
     ridge: float  # T whitens the rows' Gram matrix plus ridge times the identity.
     faithful: bool = True  # False if directions that may matter were lost in rounding.
+    condition: float = math.inf  # About that of the scaled columns' Gram matrix, if it is known.
     offset: Tensor | float = 0.0  # The solver's outputs and targets are the user's less this.
 
     @property
@@ -230,7 +231,8 @@ class _Stack(NamedTuple):
         size = len(self.mean)
         gram = self.mean.new_zeros(size, size)
         for block, _ in self._blocks():
-            gram.addmm_(block.T, block)
+            rows = block.numpy()  # NumPy sees that the product is symmetric, and does half of it.
+            gram += torch.from_numpy(rows.T @ rows)
         gram = self.group.sum(gram)
         deviation = gram.diagonal().sqrt()
         scale = self.column_scale(deviation)
@@ -240,8 +242,9 @@ class _Stack(NamedTuple):
         if not failed:
             identity = torch.eye(size, dtype=torch.float64)
             root = torch.linalg.solve_triangular(factor, identity, upper=True)
-            if root.square().sum() < self.settings.largest_gram_condition:
-                return self._basis(deviation, scale.unsqueeze(1) * root, factor / scale)
+            if (condition := root.square().sum().item()) < self.settings.largest_gram_condition:
+                basis = self._basis(deviation, scale.unsqueeze(1) * root, factor / scale)
+                return replace(basis, condition=condition)
 
         # The Gram matrix squares the condition number and has lost too much. Its eigenvectors
         # still give the weak directions columns of their own, and QR keeps each column's digits.

@@ -10,7 +10,7 @@ import torch
 from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
-from skeverywhere._core.losses.base import FAR, PolyhedralLoss, SmoothLoss
+from skeverywhere._core.losses.base import FAR, Curvature, PolyhedralLoss, SmoothLoss
 from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import OBJECTIVE, Function, Inputs, Key, Problem, Term
 from skeverywhere._core.rows import Rows
@@ -23,7 +23,7 @@ from skeverywhere.solvers.newton.design import Design, combine, make_design
 from skeverywhere.solvers.newton.envelopes import PolyhedralEnvelope, SmoothEnvelope
 from skeverywhere.solvers.newton.program import Part, Penalty, Program, Scales
 from skeverywhere.solvers.newton.settings import NewtonSettings
-from skeverywhere.solvers.newton.systems import DirectSystem, System
+from skeverywhere.solvers.newton.systems import DirectSystem, System, smooth_hessian
 
 
 class _Source(NamedTuple):
@@ -74,9 +74,15 @@ class Cache:
         if problem.intercept and is_far and task.outputs_are_predictions:
             basis = replace(basis, offset=torch.tensor(task.baseline))
         self.basis = basis.to(device)
+        # A quadratic program reads the rows so seldom that a copy would only be for its accuracy.
+        is_brief = task.n_outputs == 1 and all(
+            term.loss.quadratic or (term.hard and not term.cost) for term in problem.terms.values()
+        )
+        is_brief &= basis.condition < settings.streamed_condition
+        self._largest_copy = settings.largest_brief_copy if is_brief else settings.largest_copy
         for inputs, (view, gain) in views.items():
             self._add_source(inputs, view, gain)
-        self._whitened = None if floored or len(views) > 1 else self._sources[train].design
+        self._whitened = () if floored else tuple(self._sources[inputs] for inputs in views)
 
     def _view(self, inputs: Inputs) -> tuple[View, float]:
         """Return a term's rows and their gain. Tiny steps are weighted up to a column's size."""
@@ -96,6 +102,20 @@ class Cache:
     def _variances(self) -> Tensor:
         return torch.from_numpy(column_moments(*self._train[:2], self._group)[1])
 
+    def _gram(self, design: Design) -> Tensor | None:
+        """Return AᵀWA of the training rows, if it follows cheaply from their being whitened."""
+        if not self._whitened or design is not self._whitened[0].design:
+            return None
+        others, basis = self._whitened[1:], self.basis
+        if sum(source.design.n_rows for source in others) > design.n_rows / 4:
+            return None
+        gram = -basis.ridge * basis.norm_matrix
+        for view, other, _ in others:
+            part = smooth_hessian(other, Curvature(view.weight[:, None].to(self.device)), 1)
+            gram[: basis.rank, : basis.rank] -= part[: basis.rank, : basis.rank]
+        gram.diagonal().add_(1)
+        return gram
+
     def covering(self, problem: Problem) -> "Cache":
         """Return a cache for a problem that may have more rows than the basis has seen."""
         new = [term.inputs for term in problem.terms.values() if term.inputs not in self._sources]
@@ -110,7 +130,7 @@ class Cache:
         return self
 
     def _add_source(self, inputs: Inputs, view: View, gain: float) -> None:
-        design = make_design(view, self.basis, self.settings.largest_copy)
+        design = make_design(view, self.basis, self._largest_copy)
         self._sources[inputs] = _Source(view, design, gain)
 
     def unpenalized(self, problem: Problem) -> "Cache":
@@ -194,7 +214,7 @@ class Cache:
         is_small = n_outputs == 1 or self.basis.size * n_outputs <= self.settings.largest_hessian
         if not (self.basis.whitened and is_small):
             return IterativeSystem(program)
-        self._direct = DirectSystem(program, n_outputs, self._direct, self._whitened)
+        self._direct = DirectSystem(program, n_outputs, self._direct, self._gram)
         return self._direct
 
     def parameters(self, function: Function | None) -> Tensor:

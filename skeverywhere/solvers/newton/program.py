@@ -125,9 +125,13 @@ class Program:
 
     def objective(self, theta: Tensor, outputs: list[Tensor]) -> float:
         """Return the objective, without the hard constraints."""
+        return self.without_bounds(theta, outputs).progress.primal
+
+    def without_bounds(self, theta: Tensor, outputs: list[Tensor]) -> "Iterate":
+        """Return the iterate at which every multiplier stays zero."""
         zero = theta.new_zeros(1, 1)
         idle = [DualState(zero, 0.0, zero) if part.envelope.gamma else None for part in self.parts]
-        return self.at(theta, idle, outputs).progress.primal
+        return self.at(theta, idle, outputs)
 
     def by_design(self, slopes: Sequence[Tensor]) -> dict[int, Tensor]:
         """Add up the slopes of the parts that share a design."""

@@ -8,7 +8,7 @@ threshold that is lower by a margin, which is small enough to cost a fraction of
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,8 +28,9 @@ class Start(NamedTuple):
     theta: Tensor
     multipliers: Sequence[Tensor | None]  # For each part: one per row, or one per piece.
     relative_rho: float
-    margin: float = 0.0
+    margin: float = 0.0  # NaN where the multipliers are good enough to choose one.
     outputs: list[Tensor] | None = None
+    is_step: bool = False  # Whether the way there counts as the first iteration.
 
     @classmethod
     def cold(cls, program: Program, theta: Tensor) -> "Start":
@@ -163,7 +164,7 @@ class Schedule:
         duals: list[DualState | None] = [None] * len(program.parts)
         if not any(part.envelope.gamma for part in program.parts):
             return program.at(start.theta, duals, outputs)
-        objective = program.objective(start.theta, outputs)
+        objective, multipliers = program.objective(start.theta, outputs), {}
         for position, (part, known) in enumerate(
             zip(program.parts, start.multipliers, strict=True)
         ):
@@ -181,7 +182,11 @@ class Schedule:
                 self._penalties[position] = penalty
                 if start.margin:
                     penalty.allow_for(self.noise(start.theta))
-                duals[position] = penalty.dual(known, start.margin)
+                multipliers[position] = known
+        if math.isnan(self._margin):
+            self._choose_margin(objective, multipliers)
+        for position, known in multipliers.items():
+            duals[position] = self._penalties[position].dual(known, self._margin)
         return program.at(start.theta, duals, outputs)
 
     def next(self, iterate: Iterate, n_steps: int) -> Iterate:
@@ -191,9 +196,7 @@ class Schedule:
         states, duals = self._states(iterate), list(iterate.duals)
         if self._margin or complementarity < 1e-4 * primal or self.n_updates > 4:
             noise = self.noise(iterate.theta)
-            price = sum(penalty.price(multipliers) for _, penalty, _, multipliers in states)
-            budget = settings.margin_share * self.tol * primal / price if price else self.tol
-            self._margin = min(max(budget, 1e-300), settings.largest_margin)
+            self._choose_margin(primal, {position: mu for position, _, _, mu in states})
             for penalty in self._penalties.values():
                 penalty.allow_for(noise)
         growths = (factor for most_steps, factor in settings.rho_growth if n_steps <= most_steps)
@@ -205,6 +208,12 @@ class Schedule:
         self.n_updates += 1
         self.n_at_limit += all(penalty.at_limit for penalty in self._penalties.values())
         return self._program.at(iterate.theta, duals, iterate.outputs)
+
+    def _choose_margin(self, primal: float, multipliers: Mapping[int, Tensor]) -> None:
+        settings = self._program.settings
+        price = sum(self._penalties[position].price(mu) for position, mu in multipliers.items())
+        budget = settings.margin_share * self.tol * primal / price if price else self.tol
+        self._margin = min(max(budget, 1e-300), settings.largest_margin)
 
     def decrease_rho(self, iterate: Iterate) -> Iterate:
         """Lower ρ, and keep λ."""

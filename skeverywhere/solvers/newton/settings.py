@@ -13,6 +13,8 @@ class NewtonSettings:
     fewest_wide_columns: int = 200  # Wider data is solved in the span of its rows,
     most_spanning_rows: int = 1000  # if it has no more rows than this.
     largest_copy: int = 2**22  # Entries of a design that is held whole: 32 MiB.
+    largest_brief_copy: int = 2**17  # The same, for a quadratic program
+    streamed_condition: float = 1e4  # whose columns are no worse conditioned than this.
     largest_hessian: int = 2500  # Its side, in parameters. Beyond it, conjugate gradients.
     cheap_hessian: float = 4e6  # Multiplications below which it is rebuilt at every step.
     most_lp_parameters: int = 1000  # Beyond it, Newton's method looks for conflicts.
@@ -83,6 +85,14 @@ class NewtonSettings:
     interior_gap: float = 1e-13
     interior_ridge: float = 1e-2
     largest_limit: float = 1e7  # A looser inequality is tightened to this many worst excesses.
+
+    # Quadratic programs.
+    most_qp_size: int = 600  # In parameters. Beyond it, Newton's steps are cheaper,
+    most_soft_qp_size: int = 160  # and beyond this under a soft bound.
+    near_qp_rows: int = 100  # Besides two for each parameter.
+    fewest_qp_steps: int = 50  # A smaller max_iter asks for Newton's steps alone.
+    max_qp_rounds: int = 12
+    qp_relative_rho: float = 1e4  # The active rows are known, so one step should settle them.
 
     # Screening.
     fewest_screened_rows: int = 30_000

@@ -24,6 +24,7 @@ from skeverywhere._core.problem import (
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
+from skeverywhere.solvers.newton.active_set import solve_quadratic_program
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Outcome, minimize
 from skeverywhere.solvers.newton.cache import Cache
 from skeverywhere.solvers.newton.envelopes import dot
@@ -111,10 +112,18 @@ def _solve_in(
 
     hard = any(term.hard for term in problem.terms.values())
     system = cache.system(program)
+
+    def first_iterate() -> Start:
+        guess = _first_guess(program, cache, start, slopes)
+        # A user who watches the steps, or allows few, would not expect one that does all the work.
+        may_leap = not settings.is_watched and max_iter >= cache.settings.fewest_qp_steps
+        solved = solve_quadratic_program(program, system, guess.theta) if may_leap else None
+        return solved or head_start(program, system, guess, settings.tol)
+
     outcome = minimize(
         program,
         system,
-        head_start(program, system, _first_guess(program, cache, start, slopes), settings.tol),
+        first_iterate(),
         settings.tol,
         max_iter,
         observe,

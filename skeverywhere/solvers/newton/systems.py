@@ -1,6 +1,6 @@
 """The Newton equation, solved by factorisation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -126,9 +126,9 @@ class DirectSystem:
         program: Program,
         n_outputs: int,
         earlier: "DirectSystem | None" = None,
-        whitened: Design | None = None,
+        gram: Callable[[Design], Tensor | None] = lambda design: None,
     ) -> None:
-        self._program, self._n_outputs, self._whitened = program, n_outputs, whitened
+        self._program, self._n_outputs, self._gram = program, n_outputs, gram
         self._penalty = program.penalty.dense(n_outputs)
         known = {} if earlier is None else earlier._by_term
         self._by_term: dict[tuple[Design, RowLoss, Key], LazyHessian] = {}
@@ -141,16 +141,8 @@ class DirectSystem:
     def _lazy_hessian(self, part: Part) -> LazyHessian:
         envelope, design = part.envelope, self._program.designs[part.source]
         lazy = LazyHessian(design, self._n_outputs, self._program.settings)
-        if (
-            envelope.loss.quadratic
-            and envelope.cost
-            and design is self._whitened
-            and not lazy.cheap
-        ):
-            # The basis has whitened just these rows, and so has measured their Gram matrix.
-            basis = self._program.basis
-            gram = -basis.ridge * basis.norm_matrix
-            gram.diagonal().add_(1)
+        is_fixed = envelope.loss.quadratic and envelope.cost and not lazy.cheap
+        if is_fixed and (gram := self._gram(design)) is not None:
             hessian = torch.block_diag(*[2 * gram] * self._n_outputs)
             lazy.seed(Curvature(2 * envelope.weight), hessian)
         return lazy

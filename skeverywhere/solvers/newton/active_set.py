@@ -1,0 +1,124 @@
+"""A head start for quadratic programs, from DAQP's active-set method on the rows near their bounds.
+
+Squared error under hard linear bounds is such a program. So is a soft bound on it, which charges
+gamma·(2·t·e + e²) for an error that exceeds t by e. Each row that is not near is taken to stay on
+its side, and joins the near ones if it does not. Nothing here is trusted: the result is only a
+start for the solve on all rows, which proves its own bound.
+"""
+
+import math
+
+import daqp
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+
+from skeverywhere._core.losses.base import PolyhedralLoss
+from skeverywhere._core.losses.residual import SquaredError
+from skeverywhere._core.rows import blocks
+from skeverywhere.solvers.newton.inequalities import Inequalities
+from skeverywhere.solvers.newton.program import Part, Program
+from skeverywhere.solvers.newton.schedule import Start
+from skeverywhere.solvers.newton.systems import DirectSystem, System
+
+SOFT = 8  # DAQP's flag for an inequality that may fail, at a price.
+ACCURACY = 1e-13  # By which DAQP's inequalities may fail, in spreads of the target.
+
+
+def _is_quadratic_program(program: Program, theta: Tensor) -> bool:
+    def suits(part: Part) -> bool:
+        envelope = part.envelope
+        if math.isinf(envelope.gamma):
+            return isinstance(envelope.loss, PolyhedralLoss)
+        has_kink = not envelope.gamma or bool(envelope.threshold.min() > 0)
+        return type(envelope.loss) is SquaredError and has_kink
+
+    gammas, settings = [part.envelope.gamma for part in program.parts], program.settings
+    is_soft = any(0 < gamma < math.inf for gamma in gammas)
+    is_small = len(theta) <= (settings.most_soft_qp_size if is_soft else settings.most_qp_size)
+    return theta.shape[1] == 1 and is_small and any(gammas) and all(map(suits, program.parts))
+
+
+def solve_quadratic_program(program: Program, system: System, theta: Tensor) -> Start | None:
+    """Return the solution, or None for another kind of program, or if a few rounds found none."""
+    is_local = isinstance(system, DirectSystem) and program.group.size == 1
+    if not (is_local and _is_quadratic_program(program, theta)):
+        return None
+    assert isinstance(system, DirectSystem)
+    settings, outputs = program.settings, program.outputs(theta)
+    # In these units the smooth part has a curvature near 1, and the outputs a spread of 1.
+    length, unit = program.scales.spread, program.scales.unit
+    smooth = program.without_bounds(theta, outputs)
+    hessian = system.smooth_part(smooth).numpy(force=True) * (length**2 / unit)
+    gradient = smooth.gradient().numpy(force=True)[:, 0] * (length / unit)
+    del smooth
+    count = 2 * len(theta) + settings.near_qp_rows
+    by_part = [
+        Inequalities(part, program, outputs[part.source], count) if part.envelope.gamma else None
+        for part in program.parts
+    ]
+    bounds, anchor = [each for each in by_part if each], np.zeros(len(theta))
+    for _ in range(settings.max_qp_rounds):
+        if (step := _solve_near(hessian, gradient, bounds)) is None:
+            return None
+        direction = torch.from_numpy(length * step[:, None]).to(theta.device)
+        moved = [dz.add_(z) for z, dz in zip(outputs, program.changes(direction), strict=True)]
+        wrong = [each.misplaced(moved[each.source]) for each in bounds]
+        if not any(map(len, wrong)):
+            multipliers = [each.multipliers() if each else None for each in by_part]
+            start = Start(theta + direction, multipliers, settings.qp_relative_rho, math.nan, moved)
+            return start._replace(is_step=bool(np.abs(step).max() > 1e-6))
+        pairs = list(zip(bounds, wrong, strict=True))
+        if overshot := sum(len(index) for each, index in pairs if each.is_soft) > count / 2:
+            anchor = _move_anchor(hessian, gradient, bounds, anchor, step)
+        for each, index in pairs:
+            if overshot and each.is_soft:
+                each.split()
+            else:
+                each.take_on(index)
+    return None
+
+
+def _solve_near(
+    hessian: np.ndarray, gradient: np.ndarray, bounds: list[Inequalities]
+) -> np.ndarray | None:
+    """Return the best step if the other rows keep their sides, and set the prices."""
+    for each in bounds:
+        for block in blocks(len(each.failing), len(gradient)):
+            rows, first, price, curvature = each.table(each.failing[block])
+            hessian = hessian + rows.T @ (curvature[:, None] * rows)
+            gradient = gradient + (price + curvature * first) @ rows
+    tables = [each.table(each.near) for each in bounds]
+    rows, first, price, curvature = map(np.concatenate, zip(*tables, strict=True))
+    is_soft, model = curvature > 0, daqp.Model()
+    model.settings = {"primal_tol": ACCURACY, "eps_prox": 0.0}
+    rows, senses = np.ascontiguousarray(rows), SOFT * is_soft.astype(np.intc)
+    if not len(rows) or model.setup(hessian, gradient, rows, -first, None, senses)[0] < 0:
+        return None
+    model.soft_weights(rho_u=1 / np.where(is_soft, curvature, 1.0), w_u=price)
+    step, _, flag, info = model.solve()
+    ends = np.cumsum([len(each.near) for each in bounds])
+    for each, prices in zip(bounds, np.split(info["lam"].clip(min=0), ends), strict=False):
+        each.prices = prices
+    return step if flag > 0 and np.isfinite(step).all() else None
+
+
+def _move_anchor(
+    hessian: np.ndarray,
+    gradient: np.ndarray,
+    bounds: list[Inequalities],
+    anchor: np.ndarray,
+    step: np.ndarray,
+) -> np.ndarray:
+    """Go towards a step that took many rows across their bounds, for as long as that pays."""
+    way, slopes = step - anchor, [each.slope_along() for each in bounds]
+    first, curvature = (gradient + hessian @ anchor) @ way, way @ hessian @ way
+
+    def slope(share: float) -> float:
+        return first + share * curvature + sum(each(share) for each in slopes)
+
+    share = brentq(slope, 0, 1, xtol=1e-3) if slope(0) < 0 < slope(1) else 1.0
+    for each in bounds:
+        each.move_anchor(share)
+    return anchor + share * way
