@@ -157,6 +157,9 @@ class DenseRows(Rows):
         return (self.data == other.data).reshape(len(self), -1).all(axis=1)
 
     def identities(self) -> np.ndarray:
+        some = self.data.reshape(len(self), -1)[:, 0]
+        if len(np.unique(some)) == len(self):  # One column often tells all the rows apart.
+            return np.arange(len(self))
         # Rows are compared as bytes, which is quick at any width. Adding 0 turns −0.0 into 0.0.
         flat = np.add(self.data, False, order="C").reshape(len(self), -1)
         return np.unique(flat.view(f"V{flat[0].nbytes}")[:, 0], return_inverse=True)[1]

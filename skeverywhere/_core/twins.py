@@ -18,6 +18,7 @@ def conflict_of_twins(problem: Problem) -> Conflict | None:
         return None
     tolerance, identities = term.tolerance.numpy(), term.inputs[0][1].identities()
     bounded = np.flatnonzero(np.isfinite(tolerance))
+    bounded = bounded[np.bincount(identities)[identities[bounded]] > 1]
     bounded = bounded[np.argsort(identities[bounded], kind="stable")]
     groups = np.split(bounded, np.flatnonzero(np.diff(identities[bounded])) + 1)
     factor_of = _class_factor if problem.task.is_classification else _interval_factor

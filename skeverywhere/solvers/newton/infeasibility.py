@@ -19,7 +19,6 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.base import FAR
 from skeverywhere._core.problem import Conflict, Feasibility, Function, Key, Problem, Term
 from skeverywhere._core.twins import conflict_of_twins
@@ -170,8 +169,9 @@ def _tightest(
             break
         factor *= growth
         conflict = Conflict(evidence.rows, factor)
-        if problem.task.link is LOG:  # Step past a row whose band is about to lose its lower edge.
-            factor *= 1 + 1e-10
+        # Step past rounding, so that the last model may meet the bound, and past a row whose band
+        # is about to lose its lower edge under a link.
+        factor *= 1 + 1e-10
         prover.limit_work(work)
         if math.isinf(factor) or growth < 1 + 1e-9:
             break

@@ -15,6 +15,8 @@ from skeverywhere.solvers.newton.interior_point import least_last_variable
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.systems import outer_rows, unflatten
 
+FEW_ROUNDS = 5  # If so many rounds could hold every inequality, the first one does.
+
 
 def is_small_linear_program(program: Program, theta: Tensor) -> bool:
     linear = all(isinstance(part.envelope, PolyhedralEnvelope) for part in program.parts)
@@ -48,6 +50,8 @@ class _Inequalities:
         beyond = excess - s * self.give
         beyond = beyond.index_put(tuple(self.held.T), excess.new_full((), -FAR))
         n_exceeding = int((beyond > noise).sum())
+        if beyond.numel() <= FEW_ROUNDS * count:
+            count = beyond.numel()
         if not len(self.held):  # The worst rows alone may all lie on one side: add a spread.
             spread = beyond[:: max(2 * excess.numel() // count, 1)]
             spread.masked_fill_(spread > -(FAR**0.5), FAR)
@@ -72,13 +76,24 @@ class _Inequalities:
         return DualState(multipliers, 0.0, multipliers)
 
 
+def _centred(program: Program, theta: Tensor) -> Tensor:
+    """Replace a constant by the least squares fit, whose worst rows are worth holding."""
+    part = program.parts[0]
+    design, origin = program.designs[part.source], program.origins[part.source]
+    if origin is None or not program.basis.whitened or theta[: program.basis.rank].any():
+        return theta
+    first = origin - design.matvec(theta)
+    step = design.rmatvec(part.envelope.weight * first)  # Exact if just these rows were whitened.
+    return theta + step if (first - design.matvec(step)).norm() < first.norm() else theta
+
+
 def minimax(program: Program, theta: Tensor) -> tuple[Tensor, list[DualState] | None]:
     """Minimise the worst excess of the parts with a finite gamma, while the others hold.
 
     Returns θ, and the multipliers if an excess remains.
     """
     parts = [_Inequalities(part, program) for part in program.parts]
-    s, scale, duals = 0.0, math.inf, None
+    theta, s, scale, duals = _centred(program, theta), 0.0, math.inf, None
     for _ in range(program.settings.max_lp_rounds):
         excesses = [part.excess(theta) for part in parts]
         worst = max(excess.max().item() for excess in excesses)
@@ -96,7 +111,9 @@ def minimax(program: Program, theta: Tensor) -> tuple[Tensor, list[DualState] | 
         floor = torch.zeros_like(table[:1])  # s ≥ −1, in case it has no other.
         floor[0, -2], floor[0, -1] = -1, scale
         table = torch.cat([table, floor])
-        x, prices = least_last_variable(table[:, :-1], table[:, -1] / scale, program.settings)
+        rows = table.numpy(force=True)
+        found = least_last_variable(rows[:, :-1], rows[:, -1] / scale, program.settings)
+        x, prices = (torch.from_numpy(each).to(theta.device) for each in found)
         theta = theta + unflatten(scale * x[:-1, None], theta.shape[1])
         s, prices = scale * x[-1].item(), prices[:-1]
         shares = zip(parts, excesses, prices.split([len(p.held) for p in parts]), strict=True)
