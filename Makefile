@@ -28,7 +28,7 @@ smoke: .venv/has-paper .venv/has-benchmark
 	$(BIN)/python examples/benchmarks/evidence.py --quick
 
 clean:
-	rm -rf dist doc/_build doc/auto_examples doc/generated doc/sg_execution_times.rst
+	rm -rf demo.png examples/demo.png dist doc/_build doc/auto_examples doc/generated doc/sg_execution_times.rst
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11 ...")'

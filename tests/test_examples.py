@@ -32,10 +32,27 @@ def run(monkeypatch):
     plt.close("all")
 
 
-def test_demo(run, capsys):
-    run("demo.py")
-    output = capsys.readouterr().out
-    assert output.count("status: optimal") == output.count("<- chosen") == 2
+def test_demo(run, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    demo = run("demo.py")
+    assert [verdict.status for verdict in demo["verdicts"].values()] == ["refuted", "proved"]
+    figures = [f"{f(errors):.2f}" for f in (np.max, np.mean) for errors in demo["errors"].values()]
+    assert figures == ["1.75", "1.19", "0.24", "0.30"]  # The README quotes these.
+    assert demo["misses"]["approximate"].max() <= 2 < demo["misses"]["least squares"].max()
+    assert "by search   20 of 20 right" in capsys.readouterr().out
+    assert [file.name for file in tmp_path.iterdir()] == ["demo.png"]
+
+
+def test_walkthrough(run):
+    example = run("first_steps/plot_walkthrough.py")
+    ordinary, constrained = (
+        np.abs(example[name].predict(example["X_test"]) - example["y_test"])
+        for name in ("ordinary", "model")
+    )
+    assert example["smallest"] < 0.8
+    assert np.mean(constrained > 0.8) < np.mean(ordinary > 0.8)
+    assert constrained.max() < 0.8 * ordinary.max()
+    assert example["display"].table.loc["near an edge", "dual_ratio"] > 2
 
 
 def test_quickstart(run, capsys):
@@ -48,10 +65,9 @@ def test_quickstart(run, capsys):
 
 
 def test_surrogate(run):
-    example = run("applications/plot_surrogate.py")
-    assert np.abs(example["bounded"].predict(example["X"]) - example["y"]).max() <= 4.6
-    assert example["errors"]["least squares"].max() == pytest.approx(11.5, abs=0.05)
-    assert example["errors"]["tolerance 4.6"].max() == pytest.approx(4.7, abs=0.05)
+    errors = run("applications/plot_surrogate.py")["errors"]
+    assert errors["minimax"].max() < errors["tolerance 5"].max() <= 5
+    assert errors["least squares"].max() > 12
 
 
 def test_required_cases(run):

@@ -13,24 +13,23 @@ largest acceptable error.
 # what the fit has proved about the training rows.
 import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.preprocessing import PolynomialFeatures
 
-from skeverywhere import InfeasibleToleranceError, PointwiseConstrainedRegressor
+from skeverywhere import InfeasibleToleranceError, PointwiseConstrainedRegressor, Polynomial
 
 X = np.linspace(0, 1, 60)[:, None]
 y = np.sqrt(X[:, 0])
 
 
 def fit(tolerance, gamma):
-    cubic = PolynomialFeatures(3, include_bias=False)
-    return PointwiseConstrainedRegressor(tolerance, gamma, alpha=0, preprocessor=cubic).fit(X, y)
+    return PointwiseConstrainedRegressor(tolerance, gamma, model=Polynomial(3)).fit(X, y)
 
 
 hard = fit(tolerance=0.05, gamma=np.inf)
 print(hard.certificate_)
 
 # %%
-# Only the rows that hold the fit in place have a non-zero multiplier.
+# Each row's *multiplier* says how hard its bound pulls on the model. Only the rows that hold the
+# fit in place have one above zero.
 print(np.flatnonzero(hard.dual_coef_))
 
 # %%

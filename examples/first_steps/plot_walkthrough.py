@@ -1,58 +1,61 @@
 """
-From raw data to a guarantee
-============================
+From stored runs to a guarantee
+===============================
 
-Predict the progression of diabetes (a score from 25 to 346), and try to keep every patient's error
-within 100 points. The 442 patients of Efron, Hastie, Johnstone and Tibshirani (2004) come with
-scikit-learn.
+We have 4,000 stored runs of a simulator, for which Friedman's test function stands, and cannot run
+it again. A cubic is to replace it, with an error of at most 0.8. We choose how hard to press for
+that, and then bound how often new rows will miss it.
 """
 
 # %%
 # What bound can be asked for?
 # ----------------------------
-# No linear model keeps every training error within 100, so some rows must be allowed to miss.
-import pandas as pd
-from sklearn.datasets import load_diabetes
+# The smallest tolerance that any cubic meets on the training rows is below 0.8.
+import numpy as np
+from sklearn.datasets import make_friedman1
 from sklearn.model_selection import train_test_split
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import skeverywhere as sk
 from skeverywhere import inspection
 
-X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
-X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
-smallest = sk.smallest_tolerance(sk.PointwiseConstrainedRegressor(), X_train, y_train)
-print(f"Smallest feasible tolerance: {smallest:.1f}, set by {len(smallest.rows)} patients")
+X, y = make_friedman1(9000, 5, random_state=0)
+X, X_test, y, y_test = train_test_split(X, y, train_size=4000, random_state=0)
+ordinary = sk.PointwiseConstrainedRegressor(0.8, gamma=0, model=sk.Polynomial(3)).fit(X, y)
+smallest = sk.smallest_tolerance(ordinary, X, y)
+print(f"The smallest tolerance is {smallest:.2f}, and {len(smallest.rows)} rows set it.")
 
 # %%
 # Choose gamma
 # ------------
 # ``gamma`` is the price of a miss. Cross-validation picks the one with the smallest mean error on
-# the worst 5% of the rows, and the certificate says what the final fit has proved.
-model = make_pipeline(StandardScaler(), sk.PointwiseConstrainedRegressorCV(tolerance=100))
-model.fit(X_train, y_train)
-print("gamma:", model[-1].gamma_)
-model[-1].certificate_  # noqa: B018
+# the worst 1% of the rows, and the certificate says what the final fit has proved.
+gammas = [0, 1, 5, 25, np.inf]
+model = sk.PointwiseConstrainedRegressorCV(
+    0.8, gammas=gammas, scoring=sk.metrics.tail_scorer(0.01), model=sk.Polynomial(3)
+).fit(X, y)
+print(f"gamma: {model.gamma_}\n{model.certificate_}")
 
 # %%
-# A larger ``gamma`` costs mean loss, and beyond a point it fits the noise of the worst rows.
-display = inspection.TradeOffDisplay.from_estimator(model, X_train, y_train, cv=5)
+# A larger ``gamma`` buys smaller worst errors with a larger mean loss.
+display = inspection.TradeOffDisplay.from_estimator(
+    ordinary, X, y, gammas=gammas, fraction=0.01, cv=5
+)
 
 # %%
-# Does it hold on new data?
+# Does it hold on new rows?
 # -------------------------
-# The test rows played no part in any choice, so they bound the rate of violations. The ordinary
-# model does about as well here: a finite ``gamma`` makes violations smaller, not rarer.
-ordinary = make_pipeline(StandardScaler(), sk.PointwiseConstrainedRegressor(100, gamma=0))
-for name, fitted in {"ordinary": ordinary.fit(X_train, y_train), "constrained": model}.items():
-    print(f"{name}: tail error {sk.metrics.tail_error(fitted, X_test, y_test):.1f}")
+# The test rows played no part in any choice, so they bound the rate of violations. Violations become
+# rarer and smaller because these runs have no noise. On a noisy table they may not; see
+# :doc:`/when`.
+for name, fitted in {"ordinary": ordinary, "constrained": model}.items():
+    print(f"{name}: the worst error is {np.abs(fitted.predict(X_test) - y_test).max():.2f}")
     print(sk.violation_bound(fitted, X_test, y_test))
 
 # %%
-# Who drives the cost?
-# --------------------
-# The group whose share of the multipliers most exceeds its share of the rows.
-bmi = pd.cut(X_train["bmi"], [0, 25, 30, 100], labels=["under 25", "25 to 30", "over 30"])
-display = inspection.MultiplierDisplay.from_estimator(model, X_train, y_train, groups=bmi)
+# Which rows drive the cost?
+# --------------------------
+# A row's multiplier says how hard its bound pulls on the model. Rows near the edges of the first
+# two columns pull far more than their number suggests.
+edge = np.where(np.abs(X[:, :2] - 0.5).max(axis=1) > 0.45, "near an edge", "inside")
+display = inspection.MultiplierDisplay.from_estimator(model, X, y, groups=edge)
 display.table.round(2)
