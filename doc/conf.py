@@ -43,7 +43,7 @@ html_css_files = ["custom.css"]
 html_math_renderer = "mathml"
 html_show_copyright = False
 html_show_sourcelink = False
-html_sidebars = {"index": [], "getting_started": [], "faq": []}
+html_sidebars = {page: [] for page in ("index", "install", "getting_started", "faq", "whats_new")}
 
 
 def write_mathml(translator, node):

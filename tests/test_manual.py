@@ -22,6 +22,21 @@ def test_the_reference_lists_every_public_name():
     assert set(re.findall(r"^   (\w+)$", reference, re.MULTILINE)) == public
 
 
+def test_the_readme_needs_no_extra(tmp_path):
+    for extra in "lightgbm", "matplotlib", "pandas":  # These hide the installed ones.
+        (tmp_path / f"{extra}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    command = [sys.executable, "-m", "doctest", "-v", DOC.parent / "README.md"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout
+    assert "proved on the whole domain" in result.stdout
+
+
+def test_the_readme_links_to_files_that_exist():
+    links = re.findall(r"\]\((.+?)\)", (DOC.parent / "README.md").read_text(encoding="utf-8"))
+    assert links
+    assert [link for link in links if not (DOC.parent / link).exists()] == []
+
+
 @pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 def test_the_sharded_fit_covers_all_rows():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

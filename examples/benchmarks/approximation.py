@@ -2,7 +2,7 @@
 Approximations, checked by a stronger search
 ============================================
 
-Prints the tables of :ref:`approximation`, in about two minutes. The checks share no code with the
+Prints the tables of :ref:`approximation_measured`, in about two minutes. The checks share no code with the
 library's own search.
 """
 
