@@ -159,7 +159,7 @@ right.axhline(2, color="black", ls="--", lw=1, label="tolerance")
 right.set(title="Within tolerance over a box", xlabel="volume")
 right.set(ylabel="worst error at any temperature")
 for ax in figure.axes:
-    ax.legend(frameon=False, loc="upper left" if ax is left else "upper right")
+    ax.legend(frameon=False, fontsize=9, handlelength=1.2)
     ax.spines[["top", "right"]].set_visible(False)
 figure.savefig("demo.png", dpi=130)
 print("\nThe figure is in demo.png.")

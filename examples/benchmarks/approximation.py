@@ -2,8 +2,8 @@
 Approximations, checked by a stronger search
 ============================================
 
-Prints the tables of :ref:`approximation_measured`, in about two minutes. The checks share no code with the
-library's own search.
+Prints the tables of :ref:`approximation_measured`, in about two minutes. The checks share no code
+with the library's own search.
 """
 
 import ctypes

@@ -29,7 +29,7 @@ print(f"The smallest tolerance is {smallest:.2f}, and {len(smallest.rows)} rows 
 # ------------
 # ``gamma`` is the price of a miss. Cross-validation picks the one with the smallest mean error on
 # the worst 1% of the rows, and the certificate says what the final fit has proved.
-gammas = [0, 1, 5, 25, np.inf]
+gammas = [0, 1, 5, 25]
 model = sk.PointwiseConstrainedRegressorCV(
     0.8, gammas=gammas, scoring=sk.metrics.tail_scorer(0.01), model=sk.Polynomial(3)
 ).fit(X, y)
@@ -44,8 +44,8 @@ display = inspection.TradeOffDisplay.from_estimator(
 # %%
 # Does it hold on new rows?
 # -------------------------
-# The test rows played no part in any choice, so they bound the rate of violations. Violations become
-# rarer and smaller because these runs have no noise. On a noisy table they may not; see
+# The test rows played no part in any choice, so they bound the rate of violations. Violations
+# become rarer and smaller because these runs have no noise. On a noisy table they may not; see
 # :doc:`/when`.
 for name, fitted in {"ordinary": ordinary, "constrained": model}.items():
     print(f"{name}: the worst error is {np.abs(fitted.predict(X_test) - y_test).max():.2f}")
