@@ -72,7 +72,8 @@ for name, model in {"least squares": least_squares, chosen: regressor}.items():
 # An approximation that is checked over its box
 # ---------------------------------------------
 # ``approximate`` chooses its own points and the lowest degree that will do. The rival is least
-# squares of the same degree on an even grid. A much finer grid then checks both.
+# squares of the same degree on an even grid. A much finer grid then checks both. Least squares
+# would come closer on points that crowd the edges, but nothing would tell you that it is enough.
 
 
 def pressure(rows):
