@@ -31,7 +31,8 @@ sphinx_gallery_conf = {
     ],
     "within_subsection_order": "FileNameSortKey",
     "filename_pattern": "/(plot_|demo)",  # The others need outside data, a download or a long run.
-    "ignore_pattern": r"/(tables|functions|timing|speed_hard|flora_bench)\.py",  # Modules that the examples import.
+    # Modules that the examples import.
+    "ignore_pattern": r"/(tables|functions|timing|speed_hard|flora_bench)\.py",
     "download_all_examples": False,
     "write_computation_times": False,
 }

@@ -1,4 +1,4 @@
-"""scikit-learn estimators that bound the error on every row."""
+"""scikit-learn estimators that fit under requirements, and show that they hold."""
 
 from skeverywhere import inspection, metrics, model_selection, nn
 from skeverywhere._core.certificate import Certificate
@@ -48,7 +48,7 @@ from skeverywhere.tolerances import Relative
 from skeverywhere.transforms import Shift, Swap
 from skeverywhere.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LBFGS",

@@ -340,7 +340,7 @@ class Bounded(Requirement):
 
 
 class Approximates(Requirement):
-    """Require |prediction − function(x)| ≤ tolerance; for a classifier, of the second class.
+    """Require ``|prediction − function(x)|`` ≤ tolerance; for a classifier, of the second class.
 
     A classifier's prediction is a probability here. The function is a black box, so the verdict is
     at best "searched". Its `worst` is the largest error found, in the tolerance's units, and its

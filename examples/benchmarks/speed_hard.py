@@ -137,15 +137,13 @@ def synchronizations(device):
             return minimize(*arguments)
 
     for name, n_classes, options in [
-        ("soft regression", 0, {"tolerance": 1.0}),
-        ("hard regression", 0, {"tolerance": 2.5, "gamma": np.inf}),
+        ("Huber loss", 0, {"tolerance": 1.0, "loss": sk.Huber(0.5)}),
+        ("Huber loss, hard", 0, {"tolerance": 2.2, "loss": sk.Huber(0.5), "gamma": np.inf}),
         ("two classes", 2, {"tolerance": 1.0}),
     ]:
-        counter = Counter()
+        counter, model = Counter(), ours(n_classes, device, **options)
         with mock.patch.object(solver, "minimize", counted):
-            n_steps = (
-                ours(n_classes, device, **options).fit(*make_data(1000, 20, n_classes)).n_iter_
-            )
+            n_steps = model.fit(*make_data(1000, 20, n_classes)).n_iter_
         print(
             f"{name}, {n_steps} Newton steps: {counter.n_waits / n_steps:.1f} host "
             f"synchronisations and {counter.n_calls / n_steps:.0f} torch calls in each"

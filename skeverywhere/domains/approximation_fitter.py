@@ -19,7 +19,8 @@ from skeverywhere.requirements import Approximates
 from skeverywhere.tolerances import Relative, evaluate_tolerance, is_smallest, sized
 
 # Above the least tolerance. In many columns so little takes very many rounds, so it then grows.
-SMALLEST_ROOM, N_CLOSE_ROUNDS, ROOM_GROWTH, GREATEST_ROOM = 0.007, 12, 1.5, 0.2
+SMALLEST_ROOM, ROOM_GROWTH, GREATEST_ROOM = 0.007, 1.5, 0.2
+CLOSE_ROUNDS = 64  # Before it grows, divided among the columns.
 # The share of that room that a solve may use. With next to none, a curve's error equioscillates.
 CURVE_ROOM, SURFACE_ROOM = 5e-4, 0.43
 FAR_FROM_SMALLEST = "The search had to allow that much room. A number in between may be met too."
@@ -62,9 +63,9 @@ class ApproximationFitter(ExchangeFitter):
 
     def _solve_inside(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
         self._n_rounds += 1
-        room = SMALLEST_ROOM * ROOM_GROWTH ** min(max(self._n_rounds - N_CLOSE_ROUNDS, 0), 50)
         for each in self._least:
-            self._aim_at_smallest(each, min(room, GREATEST_ROOM))
+            n_late = min(max(self._n_rounds - CLOSE_ROUNDS // max(each.n_axes, 2), 0), 50)
+            self._aim_at_smallest(each, min(SMALLEST_ROOM * ROOM_GROWTH**n_late, GREATEST_ROOM))
         return super()._solve_inside(tolerance, gamma, callback)
 
     def _aim_at_smallest(self, each: Approximation, room: float) -> None:
@@ -147,7 +148,7 @@ class ApproximationFitter(ExchangeFitter):
             if each.claim.limit > just_above(least, solved.problem.task, each.scales, 0.01):
                 advice = OUT_OF_EVALUATIONS if each.is_out_of_evaluations else FAR_FROM_SMALLEST
                 warning = (
-                    f"The worst error found against {each.name!r} is {each.claim.limit:.6g}, and "
+                    f"The tolerance reached for {each.name!r} is {each.claim.limit:.6g}, and "
                     f"the smallest possible may be as low as {least:.6g}. {advice}"
                 )
                 result = replace(result, warning=f"{result.warning} {warning}".strip())

@@ -57,6 +57,15 @@ def export_c(
         If rounding may break a hard tolerance, hard :class:`RequiredCases`, :class:`Bounded` or
         :class:`Approximates`, or exceeds a thousandth of the range of the results.
 
+    Notes
+    -----
+    A classifier, or a model with a log link, needs the C maths library. A spline treats NaN as
+    `predict` does.
+
+    The rounding is measured by taking the function's own steps in NumPy, on up to 100,000 points of
+    the domain. Other points, and compilers that fuse multiplications with additions, may do
+    slightly worse, so the comment and the warnings allow for twice the difference found.
+
     Examples
     --------
     >>> from skeverywhere import PointwiseConstrainedRegressor, export_c

@@ -62,6 +62,21 @@ class Adam(Solver):
     LBFGS : Full-batch training.
     skeverywhere.nn.PointwiseConstraint : The same multiplier step, for a loop of one's own.
 
+    Notes
+    -----
+    The estimator's `history_` has an entry per epoch, from each row as it was in its last batch,
+    and then one per round of L-BFGS. Its keys are `objective`, `loss`, `n_violated`,
+    `max_violation`, `dual_mean`, `dual_max`, `n_saturated`, `learning_rate` and
+    `validation_<criterion>`.
+
+    Inputs stay on the device if they fit in a quarter of its free memory, and otherwise go over
+    batch by batch. Embeddings with ``sparse=True`` train as dense ones do, and save no memory.
+
+    The paper's appendix O-B has ``tolerance_quantile=0.75``, ``alpha=5e-4``, ``max_iter=280`` and::
+
+        Adam(2e-5, 512, final_learning_rate=5e-7, dual_step_size=0.1, warmup=120, restart=True,
+             validation=(X_val, y_val), criterion="accuracy", finish=0)
+
     Examples
     --------
     >>> from sklearn.datasets import load_iris

@@ -41,6 +41,13 @@ class Reweight(Solver):
     and a fractional `max_samples` follow the weights given to `fit`, and early stopping holds out
     other rows in each round.
 
+    Notes
+    -----
+    The estimator's `model_.estimators` holds the fits, which know classes by their position in
+    `classes_`, and `model_.weights` holds their weights. Classifiers average their probabilities,
+    which are floored at 1e-15 so that logits are finite. DataFrames, categories, missing values and
+    sparse matrices reach the wrapped estimator as they are.
+
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
