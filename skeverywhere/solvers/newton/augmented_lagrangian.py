@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from skeverywhere._core.losses.base import row_sum
-from skeverywhere.solvers.newton.envelopes import dot
 from skeverywhere.solvers.newton.line_search import Line, Step, line_search
 from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof
 from skeverywhere.solvers.newton.program import Iterate, Program, Progress
@@ -56,20 +55,18 @@ def minimize(
     if start.is_step and observer is not None:
         n_active = sum(int(mu.count_nonzero()) for mu in start.multipliers if mu is not None)
         n_iter += 1
-        observer(_record(Step(iterate, 1.0, 0.0), 0.0, n_active), iterate.theta)
+        observer(_record(Step(iterate, 1.0, 0.0), n_active), iterate.theta)
     del start  # It may hold vectors as long as the data.
 
     while ending is None:
         gradient = iterate.gradient()
         direction = system.solve(iterate, gradient)
         direction = direction._replace(theta=program.group.broadcast(direction.theta))
-        decrement = program.group.broadcast(-dot(gradient, direction.theta))
-        line = Line(direction, program.changes(direction.theta), decrement)
-        step = line_search(iterate, line)
+        line = Line(direction, program.changes(direction.theta))
+        step = line_search(iterate, line, gradient)
         n_iter, n_inner = n_iter + 1, n_inner + 1
 
-        record = observer and _record(step, decrement, direction.n_active)
-        if observer and record and observer(record, step.iterate.theta):
+        if observer and observer(_record(step, direction.n_active), step.iterate.theta):
             ending = Ending.INTERRUPTED
         elif n_iter == max_iter:
             ending = Ending.OUT_OF_STEPS
@@ -117,12 +114,12 @@ def _has_stopped_shrinking(overshoots: list[float], share: float) -> bool:
     return len(overshoots) > 4 and overshoots[-1] > max(share * overshoots[-3], 1e-9)
 
 
-def _record(step: Step, decrement: float, n_active: int) -> dict[str, float]:
+def _record(step: Step, n_active: int) -> dict[str, float]:
     primal, complementarity, _ = step.iterate.progress
     return {
         "objective": primal,
         # An estimate; the certificate's gap is proved.
-        "gap": complementarity + min(step.remaining, decrement),
+        "gap": complementarity + min(step.remaining, step.decrement),
         "step_size": step.length,
         "n_active": n_active,
     }

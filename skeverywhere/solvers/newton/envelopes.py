@@ -10,6 +10,7 @@ Quantities of one row are columns, of shape (n_rows, 1), so that they broadcast 
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,16 @@ from skeverywhere._core.rows import blocks
 
 
 def dot(a: Tensor, b: Tensor) -> float:
-    return torch.dot(a.ravel(), b.ravel()).item()
+    return inner(a, b).item()
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    return torch.dot(a.ravel(), b.ravel())
+
+
+def read(scalars: Sequence[Tensor]) -> list[float]:
+    """Fetch numbers from the device together, since the host waits for it at each fetch."""
+    return [scalars[0].item()] if len(scalars) == 1 else torch.stack(list(scalars)).tolist()
 
 
 class ActiveHessian(NamedTuple):
@@ -96,7 +106,7 @@ class Point(ABC):
         """Return the part of the Hessian that comes from the active rows."""
 
     @abstractmethod
-    def second_derivative(self, dz: Tensor) -> float:
+    def second_derivative(self, dz: Tensor) -> Tensor:
         """Return the second derivative along `dz`."""
 
     @abstractmethod
@@ -152,11 +162,13 @@ class SmoothPoint(Point):
         return (multipliers + cost).mul_(weight)
 
     def active_rows(self) -> Tensor:
-        if self._active is None and self.multipliers is not None:
-            mu = self.multipliers.ravel()
-            self._active = ((mu > 0) & (mu < self.envelope.gamma)).nonzero().ravel()
-        assert self._active is not None
+        if self._active is None:
+            self._active = self._is_active().ravel().nonzero().ravel()
         return self._active
+
+    def _is_active(self) -> Tensor:
+        assert self.multipliers is not None
+        return (self.multipliers > 0) & (self.multipliers < self.envelope.gamma)
 
     def curvature(self) -> Curvature:
         return Curvature(self._factor * self._curvature.scale, self._curvature.probabilities)
@@ -168,9 +180,12 @@ class SmoothPoint(Point):
         root = self.envelope.weight.index_select(0, index).mul_(self.dual.rho).sqrt_()
         return ActiveHessian(index, self._gradient.index_select(0, index).mul_(root))
 
-    def second_derivative(self, dz: Tensor) -> float:
-        smooth = dot(self._curvature.times(dz).mul_(self._factor), dz)
-        return smooth + _active_second_derivative(self.active_hessian(), dz)
+    def second_derivative(self, dz: Tensor) -> Tensor:
+        smooth = inner(self._curvature.times(dz).mul_(self._factor), dz)
+        if self.dual is None:
+            return smooth
+        along = row_sum(self._gradient * dz).mul_(self._is_active())
+        return smooth.add_(inner(along * self.envelope.weight, along), alpha=self.dual.rho)
 
     def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
         envelope, gradient = self.envelope, self._gradient
@@ -271,8 +286,8 @@ class PolyhedralPoint(Point):
         root = (envelope.weight[index] * self.dual.rho).sqrt_()
         return ActiveHessian(index, root * envelope.loss.slope(mixture, envelope.target[index]))
 
-    def second_derivative(self, dz: Tensor) -> float:
-        return self.dual.rho * dot(self.envelope.weight, row_sum(self._rise(dz).square()))
+    def second_derivative(self, dz: Tensor) -> Tensor:
+        return self.dual.rho * inner(self.envelope.weight, row_sum(self._rise(dz).square()))
 
     def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
         envelope = self.envelope
@@ -283,10 +298,3 @@ class PolyhedralPoint(Point):
         excess = row_sum(multipliers * (self._pieces - envelope.threshold))
         reported = total.masked_fill(capped, envelope.gamma)
         return Minorant(dot(envelope.weight, excess), self._slopes(multipliers), reported)
-
-
-def _active_second_derivative(active: ActiveHessian | None, dz: Tensor) -> float:
-    if active is None:
-        return 0.0
-    along = row_sum(dz.index_select(0, active.rows).mul_(active.vectors))
-    return dot(along, along)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from skeverywhere.solvers.newton.envelopes import dot
+from skeverywhere.solvers.newton.envelopes import inner, read
 from skeverywhere.solvers.newton.program import Iterate
 from skeverywhere.solvers.newton.systems import Direction
 
@@ -19,7 +19,6 @@ class Line(NamedTuple):
 
     direction: Direction
     outputs: list[Tensor]
-    decrement: float  # Minus the derivative at the start.
 
     @property
     def theta(self) -> Tensor:
@@ -30,59 +29,60 @@ class Step(NamedTuple):
     iterate: Iterate
     length: float
     remaining: float  # An estimate of how far the subproblem still is from its minimum.
+    decrement: float = 0.0  # Minus the derivative at the start.
 
 
-def line_search(start: Iterate, line: Line) -> Step:
+def line_search(start: Iterate, line: Line, gradient: Tensor) -> Step:
     """Return a point near the minimum of the convex objective along the line."""
-    program, settings, decrement = start.program, start.program.settings, line.decrement
+    program, settings = start.program, start.program.settings
     duals = [dual and dual._replace(held=None) for dual in start.duals]
     changes = [line.outputs[part.source] for part in program.parts]
-    penalty_slope = program.group.broadcast(dot(start.penalty[1], line.theta))
-    penalty_curvature = program.group.broadcast(dot(program.penalty.times(line.theta), line.theta))
 
     def move(length: float) -> Iterate:
         moved = [z.add(dz, alpha=length) for z, dz in zip(start.outputs, line.outputs, strict=True)]
         return program.at(start.theta.add(line.theta, alpha=length), duals, moved)
 
-    def slope_at(trial: Iterate, length: float) -> float:
-        rows = sum(dot(point.slopes(), dz) for point, dz in zip(trial.points, changes, strict=True))
-        return (program.group.total(rows) + penalty_slope + length * penalty_curvature) / decrement
+    def slopes(trial: Iterate) -> list[Tensor]:
+        return [inner(point.slopes(), dz) for point, dz in zip(trial.points, changes, strict=True)]
 
-    def second_derivative_at(trial: Iterate) -> float:
-        rows = sum(
-            point.second_derivative(dz) for point, dz in zip(trial.points, changes, strict=True)
-        )
-        return (program.group.total(rows) + penalty_curvature) / decrement
+    def curvatures(trial: Iterate) -> list[Tensor]:
+        return [p.second_derivative(dz) for p, dz in zip(trial.points, changes, strict=True)]
 
-    if not decrement > 0:
-        return Step(move(0.0), 0.0, 0.0)
     start.release()
-    if any(dual is not None and dual.held is not None for dual in start.duals):
-        # The direction came from a model with held rows, and may not descend on the objective.
-        decrement *= -slope_at(program.at(start.theta, duals, start.outputs), 0.0)
-        if not decrement > 0:
-            return Step(move(0.0), 0.0, math.inf)
+    # A direction from a model with held rows may not descend on the objective.
+    is_held = any(dual is not None and dual.held is not None for dual in start.duals)
+    vectors = gradient, start.penalty[1], program.penalty.times(line.theta), line.theta
+    scalars = [*(inner(each, line.theta) for each in vectors), start.theta.norm()]
+    scalars += slopes(program.at(start.theta, duals, start.outputs)) if is_held else []
+    values = read(scalars)
+    first_slope, penalty_slope, penalty_curvature, square, size = program.group.broadcast(
+        values[:5]
+    )
+    if not (decrement := -first_slope) > 0:
+        return Step(move(0.0), 0.0, 0.0)
+    if is_held and not (decrement := -program.group.total(sum(values[5:])) - penalty_slope) > 0:
+        return Step(move(0.0), 0.0, math.inf, -first_slope)
 
     # Past a hinge's kink any length would pass, and huge weights lose their digits.
-    reach = settings.longest_first_step * (start.theta.norm().item() + program.scales.spread)
-    length, low, high, high_slope = (
-        min(reach / line.theta.norm().item(), 1.0),
-        0.0,
-        math.inf,
-        math.inf,
-    )
+    reach = settings.longest_first_step * (size + program.scales.spread)
+    length = min(reach / (math.sqrt(square) or reach), 1.0)
+    low, high, high_slope = 0.0, math.inf, math.inf
     for n_trials in range(settings.max_trials):
-        trial = move(length)
-        slope = slope_at(trial, length)  # As a fraction of the first.
+        # Most first trials are accepted, and need no second derivative.
+        trial, n_parts = move(length), len(changes)
+        values = read(slopes(trial) + (curvatures(trial) if n_trials else []))
+        slope = program.group.total(sum(values[:n_parts])) + penalty_slope
+        slope = (slope + length * penalty_curvature) / decrement  # As a fraction of the first.
         is_full = n_trials == 0 and length == 1
         # After a full step, the slope that is left tells how good the quadratic model was.
         remaining = decrement * (abs(slope) if is_full else 0.5)
         if -settings.accepted_slope <= slope <= (settings.accepted_overshoot if is_full else 0.0):
-            return Step(trial, length, remaining)
-        second_derivative = second_derivative_at(trial)
+            return Step(trial, length, remaining, decrement)
+        rows = program.group.total(sum(values[n_parts:] or read(curvatures(trial))))
+        second_derivative = (rows + penalty_curvature) / decrement
         # Past the minimum, a small slope is enough only if it is small for the curvature too.
         if 0 < slope <= settings.accepted_slope * min(1.0, length * second_derivative):
-            return Step(trial, length, remaining)
+            return Step(trial, length, remaining, decrement)
         del trial
         if slope < 0:
             low = length
@@ -92,7 +92,7 @@ def line_search(start: Iterate, line: Line) -> Step:
             break
         newton = length - slope / second_derivative if second_derivative > 0 else math.nan
         length = _next_length(newton, low, high, high_slope, n_trials)
-    return Step(move(low), low, decrement / 2 if low else 0.0)
+    return Step(move(low), low, decrement / 2 if low else 0.0, decrement)
 
 
 def _next_length(newton: float, low: float, high: float, high_slope: float, n_trials: int) -> float:

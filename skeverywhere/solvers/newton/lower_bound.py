@@ -21,7 +21,7 @@ from torch import Tensor
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere.models.moments import centered_product
 from skeverywhere.solvers.newton.basis import EPS
-from skeverywhere.solvers.newton.envelopes import DualState, dot
+from skeverywhere.solvers.newton.envelopes import DualState, dot, inner, read
 from skeverywhere.solvers.newton.line_search import Line
 from skeverywhere.solvers.newton.program import Iterate, Penalty, Program
 from skeverywhere.solvers.newton.systems import Direction
@@ -53,32 +53,34 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
         penalty_slope -= penalty_slope.mean(dim=1, keepdim=True)
     slopes = [m.slopes for m in minorants]
     gradient = program.pull_back(slopes)
-    residual = _norm(gradient + penalty_slope)
+    vectors = gradient + penalty_slope, penalty_slope, iterate.theta[: basis.rank], line.theta
+    residual, penalty_size, theta_size, step_size = read([each.norm() for each in vectors])
     total_slope = _total_slope(program, slopes)
-    allowed = program.settings.largest_residual * (total_slope + _norm(penalty_slope))
+    allowed = program.settings.largest_residual * (total_slope + penalty_size)
     allowed += 1e-14 * scales.unit / scales.spread
     if not group.broadcast(residual <= allowed):
         return TRIVIAL
 
-    value = group.total(sum(m.value for m in minorants)) + penalty - dot(bent, line.theta) / 2
     # The outputs are carried from step to step, and may have drifted from Aθ.
-    carried = 0.0
+    scalars = [penalty - inner(bent, line.theta) / 2, inner(gradient, iterate.theta)]
     for part, slope in zip(program.parts, slopes, strict=True):
         z, origin = iterate.outputs[part.source], program.origins[part.source]
-        carried += dot(slope, z if origin is None else z + origin)
-    carried = group.total(carried)
-    value += min(dot(gradient, iterate.theta) - carried, 0.0)
+        scalars.append(inner(slope, z if origin is None else z + origin))
+    value, fresh, *carried = read(scalars)
+    value += group.total(sum(m.value for m in minorants))
+    value += min(fresh - group.total(sum(carried)), 0.0)
     # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
-    reach = _norm(iterate.theta[: basis.rank]) + _norm(line.theta) + scales.spread
+    reach = theta_size + step_size + scales.spread
     value -= residual * reach + total_slope * basis.distortion(iterate.theta)
     if group.broadcast(value > 0) and program.stated:
-        value -= _cost_in_stated_columns(program, slopes, iterate.theta + line.theta, allowed)
+        theta = iterate.theta + line.theta
+        value -= _cost_in_stated_columns(program, slopes, theta, total_slope, allowed)
     value = group.broadcast(value)
     return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL
 
 
 def _cost_in_stated_columns(
-    program: Program, slopes: Sequence[Tensor], theta: Tensor, allowed: float
+    program: Program, slopes: Sequence[Tensor], theta: Tensor, total_slope: float, allowed: float
 ) -> float:
     """Measure the residual again on the user's own rows, and return what it takes off the bound.
 
@@ -95,7 +97,7 @@ def _cost_in_stated_columns(
     residual = (group.sum(gradient) + alpha * basis.weights(theta)[0].cpu()).norm(dim=1)
     # Only a whitened basis has shown that no direction is weak enough to hide in `allowed`.
     rounding = program.settings.largest_raw_residual * deviation + 16 * EPS * mean.abs()
-    rounding *= _total_slope(program, slopes)
+    rounding *= total_slope
     if basis.whitened:
         rounding += allowed * (deviation.square() + program.basis.ridge).sqrt()
     excess = residual.masked_fill_(residual <= rounding, 0.0)
@@ -109,7 +111,7 @@ def bound_from_multipliers(program: Program, theta: Tensor, duals: Sequence[Dual
     ]
     iterate = replace(program, parts=parts).at(theta, duals)
     still = Direction(torch.zeros_like(theta), [None] * len(parts), 0)
-    proof = lower_bound(iterate, Line(still, [torch.zeros_like(z) for z in iterate.outputs], 0.0))
+    proof = lower_bound(iterate, Line(still, [torch.zeros_like(z) for z in iterate.outputs]))
     total_slope = _total_slope(program, [point.slopes() for point in iterate.points])
     rounding = program.basis.distortion(theta) + EPS * program.scales.size
     return proof if proof.bound > 4 * total_slope * rounding else TRIVIAL
@@ -138,9 +140,5 @@ def rounding_floor(iterate: Iterate, noise: float) -> float:
 
 
 def _total_slope(program: Program, slopes: Sequence[Tensor]) -> float:
-    pairs = zip(program.parts, slopes, strict=True)
-    return program.group.total(sum(part.gain * s.norm(1).item() for part, s in pairs))
-
-
-def _norm(tensor: Tensor) -> float:
-    return math.sqrt(dot(tensor, tensor))
+    pairs = zip(program.parts, read([slope.norm(1) for slope in slopes]), strict=True)
+    return program.group.total(sum(part.gain * size for part, size in pairs))

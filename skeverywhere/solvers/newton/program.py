@@ -20,7 +20,8 @@ from skeverywhere.solvers.newton.envelopes import (
     DualState,
     Envelope,
     Point,
-    dot,
+    inner,
+    read,
 )
 from skeverywhere.solvers.newton.settings import NewtonSettings
 
@@ -49,7 +50,7 @@ class Scales(NamedTuple):
 class Quadratic(Protocol):
     """The part of the objective that is a convex quadratic in θ."""
 
-    def expand(self, theta: Tensor) -> tuple[float, Tensor]:
+    def expand(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Return the value and the gradient."""
 
     def times(self, direction: Tensor) -> Tensor:
@@ -65,9 +66,9 @@ class Penalty(NamedTuple):
     alpha: float
     basis: Basis
 
-    def expand(self, theta: Tensor) -> tuple[float, Tensor]:
+    def expand(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         coef = apply(self.basis.coefficients, theta)
-        return self.alpha / 2 * dot(coef, coef), self._pull_back(coef)
+        return inner(coef, coef).mul_(self.alpha / 2), self._pull_back(coef)
 
     def times(self, direction: Tensor) -> Tensor:
         return self._pull_back(apply(self.basis.coefficients, direction))
@@ -188,7 +189,7 @@ class Iterate:
             self._points = None
 
     @cached_property
-    def penalty(self) -> tuple[float, Tensor]:
+    def penalty(self) -> tuple[Tensor, Tensor]:
         """The penalty's value and gradient."""
         return self.program.penalty.expand(self.theta)
 
@@ -197,20 +198,23 @@ class Iterate:
 
     @cached_property
     def progress(self) -> Progress:
-        primal = complementarity = movement = 0.0
+        group = self.program.group
+        # Summands of the fields of `Progress`. Every rank adds its share of the same penalty.
+        summands = [(0, 1 / group.size, self.penalty[0])]
         for point in self.points:
             envelope, weight = point.envelope, point.envelope.weight
             if envelope.cost:
-                primal += envelope.cost * dot(weight, point.loss)
+                summands.append((0, envelope.cost, inner(weight, point.loss)))
             if point.dual is None or point.multipliers is None:
                 continue
             excess, total = point.loss - envelope.threshold, row_sum(point.multipliers)
             hinge, gap = hinge_and_complementarity(excess, total, envelope.gamma)
-            primal += dot(weight, hinge)
-            complementarity += dot(weight, gap.abs_())
+            summands += [(0, 1.0, inner(weight, hinge)), (1, 1.0, inner(weight, gap.abs_()))]
             if point.dual.rho:
                 change = point.multipliers - point.dual.multipliers
-                movement += dot(weight * change, change) / point.dual.rho
-        group = self.program.group
-        primal += self.penalty[0] / group.size  # So that every rank gets the same sum.
-        return Progress(*map(group.total, (primal, complementarity, movement)))
+                summands.append((2, 1 / point.dual.rho, inner(weight * change, change)))
+        fields, factors, scalars = zip(*summands, strict=True)
+        sums = [0.0, 0.0, 0.0]
+        for field, factor, value in zip(fields, factors, read(scalars), strict=True):
+            sums[field] += factor * value
+        return Progress(*map(group.total, sums))

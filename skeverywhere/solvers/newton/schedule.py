@@ -143,6 +143,7 @@ class Schedule:
         self._program, self.tol = program, tol
         self._penalties: dict[int, PenaltySchedule] = {}
         self._margin = 0.0
+        self._noise: tuple[Tensor | None, float] = None, 0.0
         self.n_updates = self.n_at_limit = 0
         self.inner_step_limit = program.settings.inner_step_limit
 
@@ -155,8 +156,10 @@ class Schedule:
     def noise(self, theta: Tensor) -> float:
         """Return a generous size for the rounding errors in the outputs."""
         program = self._program
-        typical = program.basis.rounding(theta) + EPS * program.scales.spread
-        return program.settings.noise_factor * typical
+        if self._noise[0] is not theta:  # Each step asks several times.
+            typical = program.basis.rounding(theta) + EPS * program.scales.spread
+            self._noise = theta, program.settings.noise_factor * typical
+        return self._noise[1]
 
     def first(self, start: Start) -> Iterate:
         program, self._margin = self._program, start.margin

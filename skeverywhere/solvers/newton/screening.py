@@ -17,7 +17,7 @@ from torch import Tensor
 from skeverywhere._core.losses.base import FAR, row_sum
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Observer, minimize
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import DualState, dot
+from skeverywhere.solvers.newton.envelopes import DualState, dot, inner
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.systems import DirectSystem, System, flatten, unflatten
@@ -33,10 +33,10 @@ class Taylor(NamedTuple):
     gradient: Tensor
     hessian: Tensor
 
-    def expand(self, theta: Tensor) -> tuple[float, Tensor]:
+    def expand(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         step = theta - self.origin
         gradient = self.gradient + self.times(step)
-        return self.value + dot(self.gradient + gradient, step) / 2, gradient
+        return self.value + inner(self.gradient + gradient, step) / 2, gradient
 
     def times(self, direction: Tensor) -> Tensor:
         return unflatten(self.hessian @ flatten(direction), direction.shape[1])

@@ -10,7 +10,7 @@ from skeverywhere._core.losses.base import Curvature, RowLoss, row_sum
 from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import ActiveHessian
+from skeverywhere.solvers.newton.envelopes import ActiveHessian, read
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
 from skeverywhere.solvers.newton.settings import NewtonSettings
 
@@ -92,10 +92,10 @@ class LazyHessian:
         if old is not None and not self.cheap:
             spans, staleness = blocks(design.n_rows, 4 * n_outputs), self._settings.staleness
             moved = [_has_moved(old.subset(span), new.subset(span), staleness) for span in spans]
-            index = torch.cat(moved).nonzero().ravel()
-            are_few = len(index) < self._settings.most_stale_rows * design.n_rows
             # A large curvature that is taken out again would leave its rounding error behind.
-            if are_few and old.scale.sum() < 100 * new.scale.sum():
+            has_shrunk = ~(old.scale.sum() < 100 * new.scale.sum())
+            index = (torch.cat(moved) | has_shrunk).nonzero().ravel()
+            if len(index) < self._settings.most_stale_rows * design.n_rows:
                 for span in blocks(len(index), 4 * n_outputs):
                     self._replace(new.subset(index[span]), index[span])
                 return self._matrix
@@ -168,10 +168,7 @@ class DirectSystem:
         for part, point in zip(program.parts, iterate.points, strict=True):
             if (active := point.active_hessian()) is not None:
                 n_active += self._add_active_rows(hessian, program.designs[part.source], active)
-        natural = program.scales.curvature
-        if program.scales.separable:
-            natural *= min(1e3 * iterate.progress.primal / program.scales.unit + 1e-12, 1e-3)
-        factor = self._factorize(program.group.sum(hessian).add_(self._penalty), natural)
+        factor = self._factorize(program.group.sum(hessian).add_(self._penalty), iterate)
         step = unflatten(torch.cholesky_solve(flatten(gradient), factor).neg_(), self._n_outputs)
         if program.scales.logits:
             step -= step.mean(dim=1, keepdim=True)
@@ -185,16 +182,19 @@ class DirectSystem:
             hessian.addmm_(rows.T, rows)
         return count
 
-    def _factorize(self, hessian: Tensor, natural: float) -> Tensor:
+    def _factorize(self, hessian: Tensor, iterate: Iterate) -> Tensor:
         """Return a Cholesky factor, with no more damping than a singular Hessian needs."""
         scales, k = self._program.scales, self._n_outputs
         if scales.logits:  # No gradient points along a common shift of the logits: fill it in.
             typical = hessian.diagonal().reshape(k, -1).mean(dim=0) / k
             hessian += torch.diag(typical).repeat(k, k)
         factor, failed = torch.linalg.cholesky_ex(hessian)
-        smallest, largest = (pivot.item() ** 2 for pivot in factor.diagonal().aminmax())
-        if not failed and smallest > 1e-11 * (largest + 1e-6 * natural):
+        smallest, largest, fault = read([*factor.diagonal().aminmax(), failed])
+        natural = scales.curvature * (1e-3 if scales.separable else 1.0)
+        if not fault and smallest * smallest > 1e-11 * (largest * largest + 1e-6 * natural):
             return factor
+        if scales.separable:  # The curvature vanishes with the loss.
+            natural *= min(1e6 * iterate.progress.primal / scales.unit + 1e-9, 1.0)
         diagonal = hessian.diagonal().clone()
         for damping in self._program.settings.dampings:
             if damping:
