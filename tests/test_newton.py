@@ -19,11 +19,13 @@ from skeverywhere import (
     InfeasibleToleranceError,
     Invariance,
     Kernel,
+    Monotonic,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
     RequiredCases,
     Shift,
 )
+from skeverywhere._fitting import shifts
 from skeverywhere.solvers.newton import systems
 from skeverywhere.solvers.newton.envelopes import project_on_capped_simplex
 from skeverywhere.solvers.newton.settings import NewtonSettings
@@ -90,6 +92,36 @@ def test_a_quadratic_program_takes_one_step_after_the_active_set_method(paramete
     with_settings(estimator, near_qp_rows=near_qp_rows, max_qp_rounds=500)
     assert_same_optimum(estimator.fit(X, y), expected)
     assert estimator.n_iter_ == len(estimator.history_["gap"]) == 2 < expected.n_iter_
+
+
+@pytest.mark.parametrize("gamma", [3.0, np.inf])
+def test_equal_rows_and_equal_steps_get_equal_multipliers(gamma):
+    estimator, X, y = make(200, 3, tolerance=None, gamma=gamma)
+    estimator.tolerance = 0.95 * np.abs(clone(estimator).fit(X, y).predict(X) - y).max()
+    once, twice = clone(estimator).fit(X, y), estimator.fit(np.vstack([X, X]), np.r_[y, y])
+    assert ((once.dual_coef_ > 0) & (once.dual_coef_ < gamma)).any()
+    assert_allclose(twice.dual_coef_, np.tile(once.dual_coef_, 2), rtol=1e-4)
+    against = Monotonic(Shift(0, -np.sign(once.coef_[0])))
+    steps = estimator.set_params(tolerance=None, constraints={"a": against}).fit(X, y).constraints_
+    assert_allclose(steps["a"].dual_coef_, steps["a"].dual_coef_.max())
+    assert steps["a"].dual_coef_.max() > 0
+
+
+@pytest.mark.parametrize("gamma", [0.2, np.inf])
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_one_row_stands_for_the_equal_steps_of_a_linear_model(n_classes, gamma, monkeypatch):
+    rising = Monotonic([Shift(0, 1.0), Shift(1, -0.5), Shift(2, 0.5)], gamma)
+    rising.label = 1 if n_classes else None
+    estimator, X, y = make(300, 3, n_classes, tolerance=1.0, constraints={"a": rising})
+    weight = np.linspace(1, 2, len(y))
+    expected = clone(estimator).fit(X, y, weight)
+    monkeypatch.setattr(shifts, "FEWEST_ENTRIES", 0)
+    assert_same_optimum(estimator.fit(X, y, weight), expected)
+    found, wanted = estimator.constraints_["a"], expected.constraints_["a"]
+    assert wanted.dual_coef_.any()
+    assert_allclose(found.violation_, wanted.violation_, atol=1e-4)
+    assert_allclose(weight @ found.dual_coef_, weight @ wanted.dual_coef_, rtol=1e-3, atol=1e-3)
+    assert str(estimator.certificate_).count("300") == str(expected.certificate_).count("300")
 
 
 @each_problem

@@ -12,7 +12,7 @@ from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.objective import violation
-from skeverywhere._core.problem import Function, Key, Term, output_cache
+from skeverywhere._core.problem import Function, Key, Outputs, Term, output_cache
 from skeverywhere._core.rows import Rows, Table, unwrap_tensor
 from skeverywhere._core.sample import Sample, check_lengths, equal_weights
 from skeverywhere._core.tasks import Task
@@ -68,17 +68,25 @@ class Predictor:
         return outputs
 
     @torch_defaults()
-    def losses(self, X: Table, y: Table) -> np.ndarray:
-        """Return each row's loss, which counts both sides even where the bound sees one."""
-        term = self._sample(X, y).term(self.task.loss)
-        return term.loss.value(term.combine(output_cache(self.function)), term.target).numpy()
-
-    @torch_defaults()
     def measure(self, X: Table, y: Table = None, constraint: str | None = None) -> Measures:
         """Measure rows against a constraint, or by default against the error bound."""
-        outputs, terms = output_cache(self.function), self._terms(self._sample(X, y), constraint)
+        terms = self._terms(self._sample(X, y), constraint)
+        return self._measures(terms, output_cache(self.function))
+
+    @torch_defaults()
+    def measure_with_losses(self, X: Table, y: Table) -> tuple[Measures, np.ndarray]:
+        """Add each row's loss, which counts both sides even where the bound sees one."""
+        sample, outputs = self._sample(X, y), output_cache(self.function)
+        term = sample.term(self.task.loss)
+        losses = term.loss.value(term.combine(outputs), term.target).numpy()
+        return self._measures(self._terms(sample, None), outputs), losses
+
+    @staticmethod
+    def _measures(terms: list[Term], outputs: Outputs) -> Measures:
         error = np.array([t.loss.error(t.combine(outputs), t.target).numpy() for t in terms])
         tolerance = np.array([np.asarray(term.tolerance) for term in terms])
+        if len(terms) == 1:
+            return Measures(error[0], tolerance[0])
         with np.errstate(invalid="ignore"):  # An infinite error on a free row.
             worst = (error - tolerance).argmax(axis=0), np.arange(error.shape[1])
         return Measures(error[worst], tolerance[worst])

@@ -86,7 +86,7 @@ def tail_mean(values: np.ndarray, fraction: float, sample_weight: ArrayLike | No
     order = np.argsort(values)[::-1]
     weight = weight[order]
     spent = np.concatenate([[0.0], weight[:-1].cumsum()])
-    return weighted_mean(values[order], np.clip(budget - spent, 0.0, weight))
+    return _average(values[order], np.clip(budget - spent, 0.0, weight))
 
 
 def _log_losses(estimator: Any, X: Any, y: Any) -> np.ndarray:
@@ -144,6 +144,8 @@ def group_rows(groups: Any, X: Any, n_rows: int) -> list[list[int]]:
 
 
 def row_weights(sample_weight: ArrayLike | None, values: np.ndarray) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(len(values))
     weight = check_sample_weight(sample_weight, values, dtype=np.float64, ensure_non_negative=True)
     if not weight.any():
         raise ValueError("sample_weight is zero on every row.")
@@ -151,7 +153,12 @@ def row_weights(sample_weight: ArrayLike | None, values: np.ndarray) -> np.ndarr
 
 
 def weighted_mean(values: np.ndarray, sample_weight: ArrayLike | None) -> float:
-    weight = row_weights(sample_weight, values)
+    if sample_weight is None:
+        return float(values.mean())
+    return _average(values, row_weights(sample_weight, values))
+
+
+def _average(values: np.ndarray, weight: np.ndarray) -> float:
     counted = weight > 0  # Zero times an infinite error would be NaN.
     return float(np.average(values[counted], weights=weight[counted]))
 

@@ -251,7 +251,7 @@ def _walk(
 
 
 def _measures(fit: Result, data: Data, fraction: float) -> dict[str, float]:
-    measures, loss = fit.measure(data.X, data.y), fit.losses(data.X, data.y)
+    measures, loss = fit.measure_with_losses(data.X, data.y)
     error, weight = measures.error, data.sample_weight
     return {
         "mean_loss": weighted_mean(loss, weight),

@@ -7,6 +7,7 @@ start for the solve on all rows, which proves its own bound.
 """
 
 import math
+from typing import NamedTuple
 
 import daqp
 import numpy as np
@@ -17,13 +18,24 @@ from torch import Tensor
 from skeverywhere._core.losses.base import PolyhedralLoss
 from skeverywhere._core.losses.residual import SquaredError
 from skeverywhere._core.rows import blocks
-from skeverywhere.solvers.newton.inequalities import Inequalities
+from skeverywhere.solvers.newton.inequalities import LARGEST_MARGIN, Inequalities
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.systems import DirectSystem, System
 
 SOFT = 8  # DAQP's flag for an inequality that may fail, at a price.
 ACCURACY = 1e-13  # By which DAQP's inequalities may fail, in spreads of the target.
+
+
+class _Quadratic(NamedTuple):
+    """The objective without its bounds, as a function of the step."""
+
+    value: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+    def slope(self, step: np.ndarray) -> np.ndarray:
+        return self.gradient + self.hessian @ step
 
 
 def _is_quadratic_program(program: Program, theta: Tensor) -> bool:
@@ -40,7 +52,10 @@ def _is_quadratic_program(program: Program, theta: Tensor) -> bool:
     return theta.shape[1] == 1 and is_small and any(gammas) and all(map(suits, program.parts))
 
 
-def solve_quadratic_program(program: Program, system: System, theta: Tensor) -> Start | None:
+@np.errstate(all="ignore")  # A step that overflows is dropped.
+def solve_quadratic_program(
+    program: Program, system: System, theta: Tensor, tol: float
+) -> Start | None:
     """Return the solution, or None for another kind of program, or if a few rounds found none."""
     is_local = isinstance(system, DirectSystem) and program.group.size == 1
     if not (is_local and _is_quadratic_program(program, theta)):
@@ -52,6 +67,7 @@ def solve_quadratic_program(program: Program, system: System, theta: Tensor) -> 
     smooth = program.without_bounds(theta, outputs)
     hessian = system.smooth_part(smooth).numpy(force=True) * (length**2 / unit)
     gradient = smooth.gradient().numpy(force=True)[:, 0] * (length / unit)
+    cost = _Quadratic(smooth.progress.primal / unit, gradient, hessian)
     del smooth
     count = 2 * len(theta) + settings.near_qp_rows
     by_part = [
@@ -60,18 +76,21 @@ def solve_quadratic_program(program: Program, system: System, theta: Tensor) -> 
     ]
     bounds, anchor = [each for each in by_part if each], np.zeros(len(theta))
     for _ in range(settings.max_qp_rounds):
-        if (step := _solve_near(hessian, gradient, bounds)) is None:
+        if (step := _solve_near(cost, bounds, settings.margin_share * tol)) is None:
             return None
         direction = torch.from_numpy(length * step[:, None]).to(theta.device)
         moved = [dz.add_(z) for z, dz in zip(outputs, program.changes(direction), strict=True)]
         wrong = [each.misplaced(moved[each.source]) for each in bounds]
         if not any(map(len, wrong)):
             multipliers = [each.multipliers() if each else None for each in by_part]
-            start = Start(theta + direction, multipliers, settings.qp_relative_rho, math.nan, moved)
-            return start._replace(is_step=bool(np.abs(step).max() > 1e-6))
+            theta, is_step = theta + direction, bool(np.abs(step).max() > 1e-6)
+            noise = program.noise(theta)
+            is_inside = all(each.is_inside(noise) for each in bounds)
+            rho = settings.qp_relative_rho
+            return Start(theta, multipliers, rho, math.nan, moved, is_step, is_inside)
         pairs = list(zip(bounds, wrong, strict=True))
         if overshot := sum(len(index) for each, index in pairs if each.is_soft) > count / 2:
-            anchor = _move_anchor(hessian, gradient, bounds, anchor, step)
+            anchor = _move_anchor(cost, bounds, anchor, step)
         for each, index in pairs:
             if overshot and each.is_soft:
                 each.split()
@@ -80,10 +99,12 @@ def solve_quadratic_program(program: Program, system: System, theta: Tensor) -> 
     return None
 
 
-def _solve_near(
-    hessian: np.ndarray, gradient: np.ndarray, bounds: list[Inequalities]
-) -> np.ndarray | None:
-    """Return the best step if the other rows keep their sides, and set the prices."""
+def _solve_near(cost: _Quadratic, bounds: list[Inequalities], gap: float) -> np.ndarray | None:
+    """Return the best step if the other rows keep their sides, and set the prices.
+
+    It stays inside the bounds, by a margin that costs about the relative `gap`.
+    """
+    _, gradient, hessian = cost
     for each in bounds:
         for block in blocks(len(each.failing), len(gradient)):
             rows, first, price, curvature = each.table(each.failing[block])
@@ -96,8 +117,15 @@ def _solve_near(
     rows, senses = np.ascontiguousarray(rows), SOFT * is_soft.astype(np.intc)
     if not len(rows) or model.setup(hessian, gradient, rows, -first, None, senses)[0] < 0:
         return None
-    model.soft_weights(rho_u=1 / np.where(is_soft, curvature, 1.0), w_u=price)
+    softness = 1 / np.where(is_soft, curvature, 1.0)
+    model.soft_weights(rho_u=softness, w_u=price)
     step, _, flag, info = model.solve()
+    if flag > 0 and (prices := info["lam"] @ ((info["lam"] < price) | ~is_soft)) > 0:
+        value = max(cost.value + cost.slope(step / 2) @ step, 0.0)
+        margin = min(gap * value / prices, LARGEST_MARGIN)
+        model.update(bupper=-first - margin)
+        model.soft_weights(rho_u=softness, w_u=(price - curvature * margin).clip(min=0))
+        step, _, flag, info = model.solve()
     ends = np.cumsum([len(each.near) for each in bounds])
     for each, prices in zip(bounds, np.split(info["lam"].clip(min=0), ends), strict=False):
         each.prices = prices
@@ -105,15 +133,11 @@ def _solve_near(
 
 
 def _move_anchor(
-    hessian: np.ndarray,
-    gradient: np.ndarray,
-    bounds: list[Inequalities],
-    anchor: np.ndarray,
-    step: np.ndarray,
+    cost: _Quadratic, bounds: list[Inequalities], anchor: np.ndarray, step: np.ndarray
 ) -> np.ndarray:
     """Go towards a step that took many rows across their bounds, for as long as that pays."""
     way, slopes = step - anchor, [each.slope_along() for each in bounds]
-    first, curvature = (gradient + hessian @ anchor) @ way, way @ hessian @ way
+    first, curvature = cost.slope(anchor) @ way, way @ cost.hessian @ way
 
     def slope(share: float) -> float:
         return first + share * curvature + sum(each(share) for each in slopes)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from skeverywhere._core.losses.base import row_sum
+from skeverywhere.solvers.newton.envelopes import DualState
 from skeverywhere.solvers.newton.line_search import Line, Step, line_search
-from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof
+from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof, lower_bound
 from skeverywhere.solvers.newton.program import Iterate, Program, Progress
 from skeverywhere.solvers.newton.schedule import Schedule, Start
 from skeverywhere.solvers.newton.systems import DirectSystem, System
@@ -49,13 +50,14 @@ def minimize(
     `on_divergence` is called at most once, when hard constraints look as if they cannot be met.
     """
     settings = program.settings
+    if start.is_inside and (outcome := _certified_as_it_is(program, start, tol, observer)):
+        return outcome
     schedule, state = Schedule(program, max(tol, settings.finest_gap)), Termination()
     iterate, ending, n_iter, n_inner = schedule.first(start), None, 0, 0
     overshoots: list[float] = []
     if start.is_step and observer is not None:
-        n_active = sum(int(mu.count_nonzero()) for mu in start.multipliers if mu is not None)
         n_iter += 1
-        observer(_record(Step(iterate, 1.0, 0.0), n_active), iterate.theta)
+        observer(_record(Step(iterate, 1.0, 0.0), _n_active(iterate)), iterate.theta)
     del start  # It may hold vectors as long as the data.
 
     while ending is None:
@@ -108,6 +110,40 @@ def minimize(
     return Outcome(
         ending, iterate.theta, multipliers, state.proof, progress, rounding, n_iter, resume
     )
+
+
+def _certified_as_it_is(
+    program: Program, start: Start, tol: float, observer: Observer | None
+) -> Outcome | None:
+    """Try the lower bound at the start's own multipliers, with no Newton step."""
+    duals = [None if mu is None else DualState(mu, 0.0, mu) for mu in start.multipliers]
+    iterate = program.at(start.theta, duals, start.outputs)
+    proof, progress = lower_bound(iterate, Line.still(iterate)), iterate.progress
+    if (
+        proof.multipliers is None
+        or not progress.primal - proof.bound <= 0.9 * tol * progress.primal
+    ):
+        return None
+    lengths, n_active = [1.0] * start.is_step + [0.0], _n_active(iterate)  # The way, and the check.
+    for length in lengths:
+        if observer:
+            observer(_record(Step(iterate, length, 0.0), n_active), start.theta)
+    rounding = program.settings.finest_gap * progress.primal
+    return Outcome(
+        Ending.CERTIFIED,
+        start.theta,
+        proof.multipliers,
+        proof,
+        progress,
+        rounding,
+        len(lengths),
+        start,
+    )
+
+
+def _n_active(iterate: Iterate) -> int:
+    pairs = ((point.multipliers, point.envelope.gamma) for point in iterate.points)
+    return sum(int(((mu > 0) & (mu < cap)).count_nonzero()) for mu, cap in pairs if mu is not None)
 
 
 def _has_stopped_shrinking(overshoots: list[float], share: float) -> bool:

@@ -253,7 +253,8 @@ class _Stack(NamedTuple):
         if self.ridge == 0 and basis.rank < scale.count_nonzero():
             warnings.warn(
                 f"The columns are collinear to rounding: rank {basis.rank} of {size}. With "
-                "alpha=0 the other directions are left out. Set alpha > 0, or drop columns.",
+                "no penalty the other directions are left out. Set alpha > 0, drop columns, or "
+                "lower a Polynomial's degree.",
                 LinAlgWarning,
                 stacklevel=2,
             )

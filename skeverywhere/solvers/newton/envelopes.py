@@ -191,7 +191,7 @@ class SmoothPoint(Point):
         envelope, gradient = self.envelope, self._gradient
         assert curvature is not None
         change, multipliers = curvature.times(dz), self.multipliers
-        if self.dual is not None and multipliers is not None:
+        if self.dual is not None and self.dual.rho and multipliers is not None:
             # Active rows move their multiplier. What the clip takes off is left to the gap.
             index, multipliers = self.active_rows(), multipliers.clone()
             rise = row_sum(gradient[index] * dz[index]).mul_(self.dual.rho)
@@ -291,7 +291,9 @@ class PolyhedralPoint(Point):
 
     def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
         envelope = self.envelope
-        wanted = self.multipliers.add(self._rise(dz), alpha=self.dual.rho).clamp_(min=0)
+        wanted = self.multipliers
+        if self.dual.rho:
+            wanted = wanted.add(self._rise(dz), alpha=self.dual.rho).clamp_(min=0)
         total = row_sum(wanted)
         capped = (total >= envelope.gamma * (1 - 1e-12)) & (total > 0)
         multipliers = torch.where(capped, wanted / total * envelope.gamma, wanted)

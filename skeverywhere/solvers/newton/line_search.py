@@ -7,6 +7,7 @@ near the solution their differences are lost in rounding long before the derivat
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from skeverywhere.solvers.newton.envelopes import inner, read
@@ -19,6 +20,12 @@ class Line(NamedTuple):
 
     direction: Direction
     outputs: list[Tensor]
+
+    @classmethod
+    def still(cls, iterate: Iterate) -> "Line":
+        curvatures = [point.curvature() for point in iterate.points]
+        direction = Direction(torch.zeros_like(iterate.theta), curvatures, 0)
+        return cls(direction, [torch.zeros_like(z) for z in iterate.outputs])
 
     @property
     def theta(self) -> Tensor:

@@ -24,7 +24,6 @@ from skeverywhere.solvers.newton.basis import EPS
 from skeverywhere.solvers.newton.envelopes import DualState, dot, inner, read
 from skeverywhere.solvers.newton.line_search import Line
 from skeverywhere.solvers.newton.program import Iterate, Penalty, Program
-from skeverywhere.solvers.newton.systems import Direction
 
 
 class Proof(NamedTuple):
@@ -110,8 +109,7 @@ def bound_from_multipliers(program: Program, theta: Tensor, duals: Sequence[Dual
         part._replace(envelope=replace(part.envelope, gamma=math.inf)) for part in program.parts
     ]
     iterate = replace(program, parts=parts).at(theta, duals)
-    still = Direction(torch.zeros_like(theta), [None] * len(parts), 0)
-    proof = lower_bound(iterate, Line(still, [torch.zeros_like(z) for z in iterate.outputs]))
+    proof = lower_bound(iterate, Line.still(iterate))
     total_slope = _total_slope(program, [point.slopes() for point in iterate.points])
     rounding = program.basis.distortion(theta) + EPS * program.scales.size
     return proof if proof.bound > 4 * total_slope * rounding else TRIVIAL

@@ -14,7 +14,7 @@ from skeverywhere._core.objective import hinge_and_complementarity
 from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import BLOCK_SIZE
 from skeverywhere._core.tasks import Task
-from skeverywhere.solvers.newton.basis import Basis, View, apply, transpose
+from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply, transpose
 from skeverywhere.solvers.newton.design import Design
 from skeverywhere.solvers.newton.envelopes import (
     DualState,
@@ -133,6 +133,10 @@ class Program:
         zero = theta.new_zeros(1, 1)
         idle = [DualState(zero, 0.0, zero) if part.envelope.gamma else None for part in self.parts]
         return self.at(theta, idle, outputs)
+
+    def noise(self, theta: Tensor) -> float:
+        """Return a generous size for the rounding errors in the outputs."""
+        return self.settings.noise_factor * (self.basis.rounding(theta) + EPS * self.scales.spread)
 
     def by_design(self, slopes: Sequence[Tensor]) -> dict[int, Tensor]:
         """Add up the slopes of the parts that share a design."""

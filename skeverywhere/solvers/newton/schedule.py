@@ -17,7 +17,6 @@ from torch import Tensor
 from skeverywhere._core.losses.base import FAR, row_sum
 from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import BOUND
-from skeverywhere.solvers.newton.basis import EPS
 from skeverywhere.solvers.newton.envelopes import DualState, dot
 from skeverywhere.solvers.newton.program import Iterate, Part, Program
 
@@ -31,6 +30,7 @@ class Start(NamedTuple):
     margin: float = 0.0  # NaN where the multipliers are good enough to choose one.
     outputs: list[Tensor] | None = None
     is_step: bool = False  # Whether the way there counts as the first iteration.
+    is_inside: bool = False  # Whether it is safely within every bound that is not at its cap.
 
     @classmethod
     def cold(cls, program: Program, theta: Tensor) -> "Start":
@@ -154,11 +154,8 @@ class Schedule:
         return at_limit or self.n_updates >= settings.max_updates
 
     def noise(self, theta: Tensor) -> float:
-        """Return a generous size for the rounding errors in the outputs."""
-        program = self._program
         if self._noise[0] is not theta:  # Each step asks several times.
-            typical = program.basis.rounding(theta) + EPS * program.scales.spread
-            self._noise = theta, program.settings.noise_factor * typical
+            self._noise = theta, self._program.noise(theta)
         return self._noise[1]
 
     def first(self, start: Start) -> Iterate:

@@ -116,8 +116,9 @@ def _solve_in(
     def first_iterate() -> Start:
         guess = _first_guess(program, cache, start, slopes)
         # A user who watches the steps, or allows few, would not expect one that does all the work.
-        may_leap = not settings.is_watched and max_iter >= cache.settings.fewest_qp_steps
-        solved = solve_quadratic_program(program, system, guess.theta) if may_leap else None
+        solved = None
+        if not settings.is_watched and max_iter >= cache.settings.fewest_qp_steps:
+            solved = solve_quadratic_program(program, system, guess.theta, settings.tol)
         return solved or head_start(program, system, guess, settings.tol)
 
     outcome = minimize(
