@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -9,10 +11,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from skeverywhere import (
+    Adam,
     Huber,
+    Increasing,
     Monotonic,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
+    Polynomial,
+    Quantile,
+    Relative,
     Shift,
 )
 from skeverywhere.inspection.generalization import generalization_bound
@@ -20,6 +27,7 @@ from skeverywhere.inspection.guarantees import error_bound, held_out_rows_needed
 
 ZERO = DummyRegressor().fit([[0]], [0])
 LIMITS = {"model_norm": 2.0, "row_norm": 1.0, "target_norm": 1.5}
+HARD = {"tolerance": 1.0, "gamma": np.inf}
 
 
 def bound_after(n_violated, n_rows, confidence=0.95):
@@ -175,20 +183,28 @@ def test_an_error_bound_that_cannot_be_had_says_why(arguments, message):
         error_bound(ZERO, np.ones((298, 1)), *arguments)
 
 
-def zeta(rademacher, largest_loss, n_rows):
-    """Eq. 54, at the δ that gives Theorem 2 a confidence of 95%."""
-    return 2 * rademacher + largest_loss * np.sqrt(np.log(2 / 0.0125) / (2 * n_rows))
+def zeta(rademacher, largest_loss, n_rows, delta=0.0125):
+    """Eq. 54, by default at the δ that gives Theorem 2 a confidence of 95%."""
+    return 2 * rademacher + largest_loss * np.sqrt(np.log(2 / delta) / (2 * n_rows))
 
 
 @pytest.mark.parametrize(
     ("loss", "largest_loss", "slope"),
-    [("squared_error", 3.5**2, 7), ("absolute_error", 3.5, 1), (Huber(0.5), 3.25, 1)],
+    [
+        ("squared_error", 3.5**2, 7),
+        ("absolute_error", 3.5, 1),
+        (Huber(0.5), 3.25, 1),
+        (Quantile(0.8), 0.8 * 3.5, 0.8),
+        (Quantile(0.2), 0.8 * 3.5, 0.8),
+    ],
 )
 def test_the_papers_bound_for_regression_by_hand(loss, largest_loss, slope):
     X, y = line(100)
     model = PointwiseConstrainedRegressor(0.4, 3, loss=loss, fit_intercept=False).fit(X, y)
     expected = (2 + 3) * zeta(slope * 2 / 10, largest_loss, 100)
-    assert generalization_bound(model, X, y, **LIMITS).upper_bound == pytest.approx(expected)
+    result = generalization_bound(model, X, y, **LIMITS)
+    assert result.upper_bound == pytest.approx(expected)
+    assert result.risk_bound is result.violation_bound is None
 
 
 @pytest.mark.parametrize(
@@ -217,6 +233,89 @@ def test_the_papers_bound_holds_where_it_says_something():
     assert abs(model.certificate_.primal - population) < result.upper_bound < population
 
 
+def test_theorems_1_and_3_by_hand():
+    X, y = line(400)
+    model = PointwiseConstrainedRegressor(0.5, np.inf, tol=1e-3).fit(X, y)
+    result = generalization_bound(model, X, y, **LIMITS, multiplier_norm=500)
+    reach = 2 * 2**0.5
+    rate = zeta(2 * (reach + 1.5) * reach / 20, (reach + 1.5) ** 2, 400, delta=0.01)
+    assert result.upper_bound == pytest.approx(502 * rate)
+    extra = result.risk_bound - result.upper_bound - result.zeta_objective
+    assert extra == pytest.approx(model.certificate_.gap, abs=1e-11)
+    patterns = (np.e * 800 / 2) ** 2
+    expected = zeta(np.sqrt(2 * np.log(patterns) / 400) / 2, 1, 400, delta=0.01)
+    assert result.violation_bound == pytest.approx(expected)
+    assert pickle.loads(pickle.dumps(result)) == result
+
+
+def two_points(n_rows, share, rng):
+    """Return a constant's hard fit to targets of 0 and 1. It must predict between 0.3 and 0.7."""
+    X, y = np.ones((n_rows, 1)), rng.binomial(1, share, n_rows)
+    model = PointwiseConstrainedRegressor(0.7, np.inf, alpha=0, fit_intercept=False)
+    return model.fit(X, y), X, y
+
+
+def test_theorems_1_and_3_by_simulation():
+    def risk(prediction):
+        return 0.2 * (1 - prediction) ** 2 + 0.8 * prediction**2
+
+    # The population's optimum is at 0.3, where 2·(0.3 − 0.2) = 0.2·λ·2·0.7 gives λ = 5/7.
+    rng, limits = np.random.default_rng(0), {"model_norm": 0.31, "row_norm": 1, "target_norm": 1}
+    for _ in range(20):
+        model, X, y = two_points(10_000, 0.2, rng)
+        assert model.dual_coef_.max() == pytest.approx(5 / 7, abs=0.15)
+        result = generalization_bound(model, X, y, **limits, multiplier_norm=1)
+        assert abs(model.certificate_.dual - risk(0.3)) < result.upper_bound < risk(0.3)
+        assert abs(risk(model.coef_[0]) - risk(0.3)) < result.risk_bound
+
+
+def test_theorem_1_rests_on_a_limit_that_no_sample_can_confirm():
+    # One target in a million is 1, and lifts the optimum from nearly 0 to 0.09. It is never drawn.
+    model, X, y = two_points(20_000, 1e-6, np.random.default_rng(0))
+    assert not y.any()
+    limits = {"model_norm": 0.31, "row_norm": 1, "target_norm": 1}
+    wrong, right = (
+        generalization_bound(model, X, y, **limits, multiplier_norm=limit).upper_bound
+        for limit in (0, 0.3 / 0.7e-6)
+    )
+    assert wrong < 0.09 - model.certificate_.dual < right
+
+
+def test_the_violation_bound_of_theorem_3_by_simulation():
+    # Every row can be met, but the fit's band tilts, and new rows fall outside it.
+    rng, rates = np.random.default_rng(0), []
+
+    def draw(n_rows):
+        X = rng.uniform(-1, 1, size=(n_rows, 5))
+        return X, X[:, 0] + rng.uniform(-0.5, 0.5, n_rows)
+
+    limits = {"model_norm": 2, "row_norm": 3, "target_norm": 1.5, "multiplier_norm": 1e6}
+    for _ in range(20):
+        X, y = draw(1000)
+        model = PointwiseConstrainedRegressor(0.5, np.inf).fit(X, y)
+        rates.append(np.mean(model.violation(*draw(20_000)) > 0))
+        assert rates[-1] < generalization_bound(model, X, y, **limits).violation_bound < 0.5
+    assert min(rates) > 0
+
+
+@pytest.mark.parametrize(("edges", "is_bounded"), [([0], True), ([-0.3, 0.3], False)])
+def test_a_hard_classifier_gets_a_violation_bound_for_two_classes(edges, is_bounded):
+    X, y = line(200)
+    y = np.digitize(y, edges)
+    model = PointwiseConstrainedClassifier(2.0, np.inf, alpha=0.1).fit(X, y)
+    result = generalization_bound(model, X, y, model_norm=5, row_norm=1, multiplier_norm=100)
+    assert result.risk_bound > result.upper_bound
+    assert (result.violation_bound is not None) == is_bounded
+
+
+def test_multipliers_that_grow_with_the_rows_are_refused():
+    # As in Example 1, the single row nearest to the edge takes all the dual mass.
+    X, y = np.ones((1000, 1)), np.random.default_rng(0).uniform(size=1000) ** 4
+    model = PointwiseConstrainedRegressor(0.6, np.inf).fit(X, y)
+    with pytest.raises(ValueError, match="grows with the number of rows"):
+        generalization_bound(model, X, y, **LIMITS, multiplier_norm=100)
+
+
 def test_limits_apply_to_the_rows_that_the_model_sees():
     X, y = line(50)
     shrink = FunctionTransformer(lambda X: X / 100)
@@ -236,8 +335,19 @@ def test_limits_apply_to_the_rows_that_the_model_sees():
         ({}, {"target_norm": 0.5}, "target_norm=0.5 is no limit"),
         ({}, {"target_norm": None}, "target_norm must be"),
         ({"model": "kernel"}, {}, "model='linear'"),
-        ({"tolerance": 1.0, "gamma": np.inf}, {}, "finite gamma"),
+        (HARD, {}, "finite gamma, or else multiplier_norm"),
         ({"constraints": {"up": Monotonic(Shift(0, 1.0))}}, {}, "no other objective"),
+        ({"constraints": {"up": Increasing(0)}}, {}, "no other objective"),
+        ({"model": "spline"}, {}, "model='linear'"),
+        ({"model": Polynomial(1)}, {}, "model='linear'"),
+        ({"loss": Quantile(0.8)}, {}, "in advance"),
+        ({"tolerance": Relative("smallest")}, {}, "in advance"),
+        ({}, {"multiplier_norm": 9}, "only one of the two"),
+        (HARD, {"multiplier_norm": np.inf}, "multiplier_norm must be a finite"),
+        (HARD | {"tolerance": "smallest"}, {"multiplier_norm": 1e9}, "in advance"),
+        (HARD | {"tolerance": "auto", "tolerance_quantile": 1}, {}, "in advance"),
+        (HARD | {"solver": Adam(), "tolerance": 9, "max_iter": 2}, {}, "'optimal' fit"),
+        (HARD | {"preprocessor": StandardScaler()}, {}, "no pipeline, search or preprocessor"),
     ],
 )
 def test_the_papers_bound_refuses_what_it_does_not_cover(parameters, limits, message):
@@ -245,6 +355,30 @@ def test_the_papers_bound_refuses_what_it_does_not_cover(parameters, limits, mes
     model = PointwiseConstrainedRegressor(**parameters).fit(X, y)
     with pytest.raises(ValueError, match=message):
         generalization_bound(model, X, y, **LIMITS | limits)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "gamma"])
+def test_the_papers_bound_refuses_a_log_link(loss):
+    X, y = line(30)
+    model = PointwiseConstrainedRegressor(0.5, loss=loss).fit(X, y + 2)
+    with pytest.raises(ValueError, match="log link"):
+        generalization_bound(model, X, y + 2, model_norm=9, row_norm=9, target_norm=9)
+
+
+def test_the_papers_bound_needs_equal_weights():
+    X, y = line(30)
+    model = PointwiseConstrainedRegressor(0.4)
+    plain = generalization_bound(model.fit(X, y), X, y, **LIMITS)
+    assert generalization_bound(model.fit(X, y, np.full(30, 7)), X, y, **LIMITS) == plain
+    with pytest.raises(ValueError, match="equal sample weights"):
+        generalization_bound(model.fit(X, y, np.arange(30)), X, y, **LIMITS)
+
+
+def test_a_hard_tolerance_that_a_search_chose_is_refused():
+    X, y = line(30)
+    search = GridSearchCV(PointwiseConstrainedRegressor(**HARD), {"tolerance": [1, 2]}, cv=2)
+    with pytest.raises(ValueError, match="no pipeline, search"):
+        generalization_bound(search.fit(X, y), X, y, **LIMITS, multiplier_norm=9)
 
 
 def test_the_papers_bound_needs_a_fit_and_its_rows():
