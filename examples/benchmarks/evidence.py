@@ -2,13 +2,15 @@
 Does an error bound help on held-out rows?
 ==========================================
 
-Produces the tables of :ref:`evidence`, which also describes the methods::
+Prints the table of :ref:`evidence`, which also describes the methods, and then
+the held-out mean loss, worst-5% loss, worst error and violation rate of each::
 
     python examples/benchmarks/evidence.py DATA_FOLDER RESULTS_FOLDER
 
-``DATA_FOLDER`` holds the files that ``tables.py`` lists. Each finished comparison is saved in
-``RESULTS_FOLDER``, and a second run resumes from there. ``--quick`` is a smoke test on two small
-tables that come with scikit-learn, and needs neither folder. It needs the ``benchmark`` extra.
+``DATA_FOLDER`` holds the files that ``tables.py`` lists. Each finished
+comparison is saved in ``RESULTS_FOLDER``, and a second run resumes from there.
+``--quick`` is a smoke test on two small tables that come with scikit-learn,
+and needs neither folder. It needs the ``benchmark`` extra.
 """
 
 import argparse
@@ -24,15 +26,26 @@ import numpy as np
 import pandas as pd
 import tables
 import torch
+from lightgbm import LGBMClassifier, LGBMRegressor
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
+from torch.nn.functional import cross_entropy, softplus
 
-from skeverywhere import Adam, PointwiseConstrainedClassifier, PointwiseConstrainedRegressor
+from skeverywhere import (
+    Adam,
+    PointwiseConstrainedClassifier,
+    PointwiseConstrainedRegressor,
+)
 
-# Each kind of model has one setting against overfitting: alpha, or the trees' learning rate.
-FAMILIES = {"linear": [1e-4, 1e-3, 1e-2], "mlp": [1e-4, 1e-3, 1e-2], "boosted": [0.07, 0.15, 0.3]}
+# Each kind of model has one setting against overfitting: alpha, or the trees'
+# learning rate.
+FAMILIES = {
+    "linear": [1e-4, 1e-3, 1e-2],
+    "mlp": [1e-4, 1e-3, 1e-2],
+    "boosted": [0.07, 0.15, 0.3],
+}
 MEASURES = ["mean loss", "worst-5% loss", "worst error", "violated, %"]
 TREES = {"num_leaves": 15, "max_bin": 63, "n_jobs": 1, "verbose": -1}
 
@@ -49,7 +62,8 @@ class Budget:
 # %%
 # Measures
 # --------
-# A model is a function from rows to outputs: predictions, or a column of logits per class.
+# A model is a function from rows to outputs: predictions, or a column of
+# logits per class.
 def row_losses(outputs, y):
     if outputs.ndim == 1:
         return (outputs - y) ** 2
@@ -61,7 +75,7 @@ def worst_mean(losses):
 
 
 def criterion(losses):
-    """What every method is tuned for. The tail alone would reward a constant classifier."""
+    """What is tuned for. The tail alone would reward a constant classifier."""
     return losses.mean() + worst_mean(losses) / 10
 
 
@@ -79,41 +93,55 @@ class Methods:
     threshold: float = math.nan  # the loss at the tolerance
 
     def ordinary(self, regularization, X, y):
-        return replace(self, regularization=regularization)._fit(X, y, tolerance=None, gamma=0)
+        methods = replace(self, regularization=regularization)
+        return methods._fit(X, y, tolerance=None, gamma=0)
 
     def constrained(self, gamma, X, y):
-        tolerance = self.threshold if self.classify else math.sqrt(self.threshold)
+        loss = self.threshold
+        tolerance = loss if self.classify else math.sqrt(loss)
         return self._fit(X, y, tolerance=tolerance, gamma=gamma)
 
     def penalty(self, weight, X, y):
-        """Descend on the mean loss plus `weight` times the mean excess, with no multipliers."""
-        return self._descend(X, y, lambda losses: 1 + weight * (losses > self.threshold))
+        """Descend on the mean loss plus `weight` times the mean excess."""
+
+        def weigh(losses):
+            return 1 + weight * (losses > self.threshold)
+
+        return self._descend(X, y, weigh)
 
     def cvar(self, fraction, X, y):
         """Descend on the mean loss of the worst `fraction` of each batch."""
 
         def weigh(losses):
-            return (losses >= np.quantile(losses, 1 - fraction, method="lower")) / fraction
+            cutoff = np.quantile(losses, 1 - fraction, method="lower")
+            return (losses >= cutoff) / fraction
 
         return self._descend(X, y, weigh)
 
     def _fit(self, X, y, **parameters):
-        kind = PointwiseConstrainedClassifier if self.classify else PointwiseConstrainedRegressor
+        kind, booster = PointwiseConstrainedRegressor, LGBMRegressor
+        if self.classify:
+            kind, booster = PointwiseConstrainedClassifier, LGBMClassifier
         if self.family == "boosted":
-            booster = lightgbm.LGBMClassifier if self.classify else lightgbm.LGBMRegressor
             trees = booster(
-                n_estimators=self.budget.n_trees, learning_rate=self.regularization, **TREES
+                n_estimators=self.budget.n_trees,
+                learning_rate=self.regularization,
+                **TREES,
             )
             parameters.update(model=trees, max_iter=self.budget.n_rounds)
         elif self.family == "mlp":
-            parameters.update(model="mlp", alpha=self.regularization, max_iter=self.budget.n_epochs)
+            parameters.update(
+                model="mlp",
+                alpha=self.regularization,
+                max_iter=self.budget.n_epochs,
+            )
         else:
             parameters.update(alpha=self.regularization)
         fitted = kind(random_state=self.seed, **parameters).fit(X, y)
         return fitted.predict_log_proba if self.classify else fitted.predict
 
     def _descend(self, X, y, weigh):
-        """Train with each row's gradient multiplied by `weigh(the batch's current losses)`."""
+        """Train with each row's gradient times `weigh(the batch's losses)`."""
         if self.family == "boosted":
             return self._boost(X, y, weigh)
 
@@ -121,15 +149,22 @@ class Methods:
             if not self.classify:
                 losses = (output - target) ** 2
             elif output.ndim == 1:
-                losses = torch.nn.functional.softplus((1 - 2 * target) * output)
+                losses = softplus((1 - 2 * target) * output)
             else:
-                losses = torch.nn.functional.cross_entropy(output, target, reduction="none")
-            return losses * torch.as_tensor(weigh(losses.detach().cpu().numpy())).to(losses)
+                losses = cross_entropy(output, target, reduction="none")
+            weights = weigh(losses.detach().cpu().numpy())
+            return losses * torch.as_tensor(weights).to(losses)
 
-        # At the default rate, so few steps leave a linear model short of its optimum.
+        # At the default rate, so few steps leave a linear model short of its
+        # optimum.
         solver = Adam(0.1 if self.family == "linear" else "auto")
         return self._fit(
-            X, y, tolerance=None, objective=objective, solver=solver, max_iter=self.budget.n_epochs
+            X,
+            y,
+            tolerance=None,
+            objective=objective,
+            solver=solver,
+            max_iter=self.budget.n_epochs,
         )
 
     def _boost(self, X, y, weigh):
@@ -138,7 +173,9 @@ class Methods:
         start = np.log(np.bincount(y) / len(y)) if self.classify else y.mean()
 
         def outputs(raw):
-            return start + (np.column_stack([0 * raw, raw]) if n_classes == 2 else raw)
+            if n_classes == 2:
+                raw = np.column_stack([0 * raw, raw])
+            return start + raw
 
         def objective(raw, _):
             output = outputs(raw)
@@ -150,7 +187,8 @@ class Methods:
             curvature = weights[:, None] * proba * (1 - proba)
             if n_classes == 2:
                 return slope[:, 1], curvature[:, 1]
-            return slope, curvature * n_classes / (n_classes - 1)  # as in LightGBM's own softmax
+            # The factor is that of LightGBM's own softmax.
+            return slope, curvature * n_classes / (n_classes - 1)
 
         settings = {
             **TREES,
@@ -158,7 +196,8 @@ class Methods:
             "learning_rate": self.regularization,
             "num_class": n_classes if n_classes > 2 else 1,
         }
-        trees = lightgbm.train(settings, lightgbm.Dataset(X, y), self.budget.n_trees)
+        table = lightgbm.Dataset(X, y)
+        trees = lightgbm.train(settings, table, self.budget.n_trees)
         return lambda rows: outputs(trees.predict(rows))
 
 
@@ -166,34 +205,49 @@ class Methods:
 # One comparison
 # --------------
 def compare(X, y, classify, family, seed, budget):
-    """Tune each method on the training rows of one split, and measure it on the others."""
+    """Tune each method on a split's training rows, and test it on the rest."""
     if classify:
         y = np.unique(y, return_inverse=True)[1]
     n_rows = min(budget.n_rows, int(0.75 * len(y)))
     X, X_test, y, y_test = train_test_split(
-        X, y, train_size=n_rows, stratify=y if classify else None, random_state=seed
+        X,
+        y,
+        train_size=n_rows,
+        stratify=y if classify else None,
+        random_state=seed,
     )
     encoder = tables.encoder()
     X, X_test = encoder.fit_transform(X), encoder.transform(X_test)
     splitter = StratifiedKFold if classify else KFold
-    folds = list(splitter(budget.n_folds, shuffle=True, random_state=seed).split(X, y))
+    cv = splitter(budget.n_folds, shuffle=True, random_state=seed)
+    folds = list(cv.split(X, y))
+    order = np.argsort(np.concatenate([test for _, test in folds]))
 
     def out_of_fold(method, setting):
-        parts = [method(setting, X[train], y[train])(X[test]) for train, test in folds]
-        return np.concatenate(parts)[np.argsort(np.concatenate([test for _, test in folds]))]
+        parts = [method(setting, X[a], y[a])(X[b]) for a, b in folds]
+        return np.concatenate(parts)[order]
+
+    def score(outputs):
+        return criterion(row_losses(outputs, y))
 
     methods = Methods(family, classify, budget, seed)
-    tried = {value: out_of_fold(methods.ordinary, value) for value in FAMILIES[family]}
-    regularization = min(tried, key=lambda value: criterion(row_losses(tried[value], y)))
-    ordinary, ordinary_outputs = methods.ordinary(regularization, X, y), tried[regularization]
-    threshold = np.quantile(row_losses(ordinary(X), y), 0.95, method="inverted_cdf")
-    methods = replace(methods, regularization=regularization, threshold=float(threshold))
+    tried = {v: out_of_fold(methods.ordinary, v) for v in FAMILIES[family]}
+    regularization = min(tried, key=lambda value: score(tried[value]))
+    ordinary = methods.ordinary(regularization, X, y)
+    ordinary_outputs = tried[regularization]
+    losses = row_losses(ordinary(X), y)
+    threshold = float(np.quantile(losses, 0.95, method="inverted_cdf"))
+    methods = replace(
+        methods,
+        regularization=regularization,
+        threshold=threshold,
+    )
 
     def tune(method, settings):
-        """Return the best setting and its model. None stands for the ordinary fit."""
-        scores = {None: criterion(row_losses(ordinary_outputs, y))}
+        """Return the best setting and its model. None is the ordinary fit."""
+        scores = {None: score(ordinary_outputs)}
         for setting in settings:
-            scores[setting] = criterion(row_losses(out_of_fold(method, setting), y))
+            scores[setting] = score(out_of_fold(method, setting))
         best = min(scores, key=scores.get)
         return best, ordinary if best is None else method(best, X, y)
 
@@ -205,13 +259,18 @@ def compare(X, y, classify, family, seed, budget):
     }
     if classify:
         temperature = minimize_scalar(
-            lambda value: criterion(row_losses(ordinary_outputs / value, y)), bounds=(0.2, 10)
+            lambda value: score(ordinary_outputs / value),
+            bounds=(0.2, 10),
         ).x
-        models["temperature"] = temperature, lambda rows: ordinary(rows) / temperature
+        models["temperature"] = (
+            temperature,
+            lambda rows: ordinary(rows) / temperature,
+        )
 
     results = []
     for name, (setting, model) in models.items():
         losses = row_losses(model(X_test), y_test)
+        worst = losses.max()
         results.append(
             {
                 "method": name,
@@ -219,7 +278,7 @@ def compare(X, y, classify, family, seed, budget):
                 "criterion": criterion(losses),
                 "mean loss": losses.mean(),
                 "worst-5% loss": worst_mean(losses),
-                "worst error": losses.max() if classify else math.sqrt(losses.max()),
+                "worst error": worst if classify else math.sqrt(worst),
                 "violated, %": 100 * np.mean(losses > threshold),
             }
         )
@@ -237,31 +296,52 @@ def mean_and_error(values, sign=""):
 
 
 def report(results):
-    """Print the paired changes in the criterion, then every measure, as CSV."""
-    ordinary = results.groupby(["table", "model", "split"])["criterion"].transform("first")
-    results = results.assign(change=100 * (results["criterion"] / ordinary - 1))
+    """Print the paired changes in the criterion, then every measure."""
+    runs = results.groupby(["table", "model", "split"])
+    ratio = results["criterion"] / runs["criterion"].transform("first")
+    results = results.assign(change=100 * (ratio - 1))
     keys = ["table", "model", "method"]
     rivals = results[results["method"] != "ordinary"].groupby(keys, sort=False)
-    changes = rivals["change"].agg(mean_and_error, sign="+").unstack(sort=False)
-    print(
-        "Change in the held-out criterion from the ordinary fit, in percent",
-        changes.to_csv(),
-        sep="\n",
-    )
-    print(results.groupby(keys, sort=False)[MEASURES].agg(mean_and_error).to_csv())
+    changes = rivals["change"].agg(mean_and_error, sign="+")
+    print("Change in the held-out criterion from the ordinary fit, in percent")
+    print(changes.unstack(sort=False).to_csv())
+    print("Held-out means and standard errors over the splits. The loss is")
+    print("the log loss or the squared error. The worst error is a log loss,")
+    print("or an absolute error in the target's units.")
+    measures = results.groupby(keys, sort=False)[MEASURES]
+    print(measures.agg(mean_and_error).to_csv())
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Compare an error bound with its cheap rivals.")
-    parser.add_argument("data", type=Path, nargs="?", help="the folder of NAME.csv.gz files")
-    parser.add_argument("results", type=Path, nargs="?", help="where to keep finished comparisons")
-    parser.add_argument("--quick", action="store_true", help="a smoke test that needs no data")
+    parser = argparse.ArgumentParser(
+        description="Compare an error bound with its cheap rivals.",
+    )
+    parser.add_argument(
+        "data",
+        type=Path,
+        nargs="?",
+        help="the folder of NAME.csv.gz files",
+    )
+    parser.add_argument(
+        "results",
+        type=Path,
+        nargs="?",
+        help="where to keep finished comparisons",
+    )
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="a smoke test that needs no data",
+    )
     parser.add_argument("--splits", type=int, default=5)
     args = parser.parse_args()
     if args.quick:
-        budget, n_splits = Budget(120, n_folds=2, n_epochs=5, n_trees=5, n_rounds=3), 2
-        loaders = {"wine": load_wine, "diabetes": load_diabetes}
-        data = {name: load(return_X_y=True, as_frame=True) for name, load in loaders.items()}
+        budget = Budget(120, n_folds=2, n_epochs=5, n_trees=5, n_rounds=3)
+        n_splits = 2
+        data = {
+            "wine": load_wine(return_X_y=True, as_frame=True),
+            "diabetes": load_diabetes(return_X_y=True, as_frame=True),
+        }
         data = {name: (X, y.to_numpy()) for name, (X, y) in data.items()}
     elif args.data:
         budget, n_splits = Budget(), args.splits
@@ -272,15 +352,18 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.results or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        results = []
-        for split, name, family in itertools.product(range(1, n_splits + 1), data, FAMILIES):
+        results, splits = [], range(1, n_splits + 1)
+        for split, name, family in itertools.product(splits, data, FAMILIES):
             path = folder / f"{name}-{family}-{split}.csv"
             if not path.exists():
                 start = time.process_time()
                 classify = name in {*tables.CLASSIFICATION, "wine"}
-                compare(*data[name], classify, family, split, budget).to_csv(path, index=False)
-                print(f"{path.stem}: {time.process_time() - start:.0f} s", flush=True)
-            results.append(pd.read_csv(path).assign(table=name, model=family, split=split))
+                found = compare(*data[name], classify, family, split, budget)
+                found.to_csv(path, index=False)
+                seconds = time.process_time() - start
+                print(f"{path.stem}: {seconds:.0f} s", flush=True)
+            found = pd.read_csv(path)
+            results.append(found.assign(table=name, model=family, split=split))
     report(pd.concat(results, ignore_index=True))
 
 
