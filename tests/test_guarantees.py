@@ -263,7 +263,7 @@ def test_theorems_1_and_3_by_simulation():
     rng, limits = np.random.default_rng(0), {"model_norm": 0.31, "row_norm": 1, "target_norm": 1}
     for _ in range(20):
         model, X, y = two_points(10_000, 0.2, rng)
-        assert model.dual_coef_.max() == pytest.approx(5 / 7, abs=0.15)
+        assert model.dual_coef_[y == 1].mean() == pytest.approx(5 / 7, abs=0.15)
         result = generalization_bound(model, X, y, **limits, multiplier_norm=1)
         assert abs(model.certificate_.dual - risk(0.3)) < result.upper_bound < risk(0.3)
         assert abs(risk(model.coef_[0]) - risk(0.3)) < result.risk_bound
@@ -301,7 +301,7 @@ def test_the_violation_bound_of_theorem_3_by_simulation():
 @pytest.mark.parametrize(("edges", "is_bounded"), [([0], True), ([-0.3, 0.3], False)])
 def test_a_hard_classifier_gets_a_violation_bound_for_two_classes(edges, is_bounded):
     X, y = line(200)
-    y = np.digitize(y, edges)
+    X, y = sparse.csr_array(X), np.array(["a", "b", "c"])[np.digitize(y, edges)]
     model = PointwiseConstrainedClassifier(2.0, np.inf, alpha=0.1).fit(X, y)
     result = generalization_bound(model, X, y, model_norm=5, row_norm=1, multiplier_norm=100)
     assert result.risk_bound > result.upper_bound

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn.utils import check_consistent_length
 from sklearn.utils.extmath import row_norms
 
@@ -143,13 +144,13 @@ def generalization_bound(
     given, (estimator, result, X) = estimator, unwrap(estimator, X)
     hard = math.isinf(result.gamma)
     _check_supported(estimator, result, is_alone=given is estimator)
-    gamma = _multiplier_limit(result, multiplier_norm)
     delta = (1 - confidence) / (5 if hard else 4)
     task, rows = result.task, result.rows(X).data
     y = task.check(y)
     check_consistent_length(rows, y)
     if len(y) != len(result.dual_coef):
         raise ValueError(f"Pass the {len(result.dual_coef)} training rows; got {len(y)} rows.")
+    gamma = _multiplier_limit(result, multiplier_norm, rows, task.encode(y))
 
     parameters = np.append(estimator.coef_, estimator.intercept_)
     model_norm = _check_limit("model_norm", model_norm, math.hypot(*parameters))
@@ -236,7 +237,7 @@ def _check_supported(estimator: Any, result: Result, is_alone: bool) -> None:
         )
 
 
-def _multiplier_limit(result: Result, limit: float | None) -> float:
+def _multiplier_limit(result: Result, limit: float | None, rows: Any, y: np.ndarray) -> float:
     """Return the paper's γ: imposed by a finite gamma, and otherwise assumed."""
     if math.isinf(result.gamma) == (limit is None):
         raise ValueError(
@@ -246,12 +247,20 @@ def _multiplier_limit(result: Result, limit: float | None) -> float:
     if limit is None:
         return result.gamma
     limit = check_number("multiplier_norm", limit)
-    if (largest := result.dual_coef.max()) > limit:
+    if (largest := _shared_by_copies(result.dual_coef, rows, y).max()) > limit:
         raise ValueError(
             f"multiplier_norm={limit:g} is below this fit's largest multiplier, {largest:.6g}. If "
             "that grows with the number of rows, there is no limit: use a finite gamma."
         )
     return limit
+
+
+def _shared_by_copies(multipliers: np.ndarray, rows: Any, y: np.ndarray) -> np.ndarray:
+    """Return each distinct row's mean multiplier. A solver may load all its mass on one copy."""
+    # A sparse product gives identical rows identical keys, wherever they stand.
+    keys = sparse.csr_array(rows) @ np.random.default_rng(0).normal(size=rows.shape[1])
+    distinct = np.unique(np.column_stack([keys, y]), axis=0, return_inverse=True)[1].ravel()
+    return np.bincount(distinct, multipliers) / np.bincount(distinct)
 
 
 def _check_limit(name: str, limit: float | None, observed: float) -> float:
