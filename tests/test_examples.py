@@ -125,6 +125,11 @@ def test_figure_2_and_example_1(run):
     assert slopes["uniform", "hard"] == pytest.approx(-1, abs=0.2)
     assert slopes["thin-tailed", "hard"] > -0.2
     assert slopes["thin-tailed", "clipped"] == pytest.approx(-0.5, abs=0.2)
+    from_rows, from_box = example["gaps"]
+    assert from_box < 1e-8 < 0.1 < from_rows
+    assert example["boxed"].certificate_.verdicts["below"].status == "proved"
+    assert example["below"].points_.tolist() == [[0]]
+    assert example["below"].dual_coef_ == pytest.approx([2])
 
 
 @pytest.mark.parametrize("family", ["mlp", "boosted"])
