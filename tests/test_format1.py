@@ -102,6 +102,7 @@ def test_models_of_format_1_still_work(name):
 
 
 @pytest.mark.parametrize("name", DATA)
+@pytest.mark.filterwarnings("ignore:The theorem needs equal sample weights")
 def test_fits_give_what_they_gave(name, load):
     model = load(name)
     assert_holds(observe_fit(model, *DATA[name][:2]), RECORDED[name], name)

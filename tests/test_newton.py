@@ -24,6 +24,7 @@ from skeverywhere import (
     PointwiseConstrainedRegressor,
     RequiredCases,
     Shift,
+    smallest_tolerance,
 )
 from skeverywhere._fitting import shifts
 from skeverywhere.solvers.newton import systems
@@ -97,7 +98,7 @@ def test_a_quadratic_program_takes_one_step_after_the_active_set_method(paramete
 @pytest.mark.parametrize("gamma", [3.0, np.inf])
 def test_equal_rows_and_equal_steps_get_equal_multipliers(gamma):
     estimator, X, y = make(200, 3, tolerance=None, gamma=gamma)
-    estimator.tolerance = 0.95 * np.abs(clone(estimator).fit(X, y).predict(X) - y).max()
+    estimator.tolerance = (1.001 if gamma == np.inf else 0.9) * smallest_tolerance(estimator, X, y)
     once, twice = clone(estimator).fit(X, y), estimator.fit(np.vstack([X, X]), np.r_[y, y])
     assert ((once.dual_coef_ > 0) & (once.dual_coef_ < gamma)).any()
     assert_allclose(twice.dual_coef_, np.tile(once.dual_coef_, 2), rtol=1e-4)

@@ -33,7 +33,8 @@ gammas = [0, 1, 5, 25]
 model = sk.PointwiseConstrainedRegressorCV(
     0.8, gammas=gammas, scoring=sk.metrics.tail_scorer(0.01), model=sk.Polynomial(3)
 ).fit(X, y)
-print(f"gamma: {model.gamma_}\n{model.certificate_}")
+print("gamma:", model.gamma_)
+model.certificate_  # noqa: B018
 
 # %%
 # A larger ``gamma`` buys smaller worst errors with a larger mean loss.

@@ -227,6 +227,7 @@ class _Stack(NamedTuple):
         scale = self.column_scale(deviation)
         return self._basis(deviation, scale, _reciprocal(scale))
 
+    @np.errstate(all="ignore")  # `column_scale` words an overflow.
     def whiten(self) -> Basis:
         size = len(self.mean)
         gram = self.mean.new_zeros(size, size)

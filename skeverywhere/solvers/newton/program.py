@@ -197,6 +197,10 @@ class Iterate:
         """The penalty's value and gradient."""
         return self.program.penalty.expand(self.theta)
 
+    @cached_property
+    def noise(self) -> float:
+        return self.program.noise(self.theta)
+
     def gradient(self) -> Tensor:
         return self.program.pull_back([p.slopes() for p in self.points]).add_(self.penalty[1])
 

@@ -143,7 +143,6 @@ class Schedule:
         self._program, self.tol = program, tol
         self._penalties: dict[int, PenaltySchedule] = {}
         self._margin = 0.0
-        self._noise: tuple[Tensor | None, float] = None, 0.0
         self.n_updates = self.n_at_limit = 0
         self.inner_step_limit = program.settings.inner_step_limit
 
@@ -152,11 +151,6 @@ class Schedule:
         settings = self._program.settings
         at_limit = self.n_at_limit >= settings.max_updates_at_limit
         return at_limit or self.n_updates >= settings.max_updates
-
-    def noise(self, theta: Tensor) -> float:
-        if self._noise[0] is not theta:  # Each step asks several times.
-            self._noise = theta, self._program.noise(theta)
-        return self._noise[1]
 
     def first(self, start: Start) -> Iterate:
         program, self._margin = self._program, start.margin
@@ -181,7 +175,7 @@ class Schedule:
                 penalty = PenaltySchedule(part, program, loss, start.relative_rho, objective)
                 self._penalties[position] = penalty
                 if start.margin:
-                    penalty.allow_for(self.noise(start.theta))
+                    penalty.allow_for(program.noise(start.theta))
                 multipliers[position] = known
         if math.isnan(self._margin):
             self._choose_margin(objective, multipliers)
@@ -195,7 +189,7 @@ class Schedule:
         settings = self._program.settings
         states, duals = self._states(iterate), list(iterate.duals)
         if self._margin or complementarity < 1e-4 * primal or self.n_updates > 4:
-            noise = self.noise(iterate.theta)
+            noise = iterate.noise
             self._choose_margin(primal, {position: mu for position, _, _, mu in states})
             for penalty in self._penalties.values():
                 penalty.allow_for(noise)
@@ -230,7 +224,7 @@ class Schedule:
         worst = 0.0
         for _, penalty, loss, multipliers in self._states(iterate):
             if math.isinf(penalty.part.envelope.gamma) or not hard_only:
-                worst = max(worst, penalty.overshoot(loss, multipliers, self.noise(iterate.theta)))
+                worst = max(worst, penalty.overshoot(loss, multipliers, iterate.noise))
         return worst
 
     def resume(self, iterate: Iterate) -> Start:

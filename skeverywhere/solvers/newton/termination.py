@@ -28,7 +28,7 @@ class Termination(NamedTuple):
         struggling = self.n_attempts or schedule.n_at_limit or tol < 1e-12
         floor, n_waited = 0.0, self.n_waited
         if struggling or primal < 1e-6 * program.scales.unit:
-            floor = rounding_floor(iterate, schedule.noise(iterate.theta))
+            floor = rounding_floor(iterate, iterate.noise)
         goal = tol * primal + floor
 
         ready = min(complementarity + step.remaining, primal) <= goal
