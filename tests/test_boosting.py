@@ -443,3 +443,17 @@ def test_the_model_update_example(monkeypatch):
     assert (
         0 == example["leaky"]["test_regressions"] < light.test_regressions < hard.test_regressions
     )
+
+
+@pytest.mark.parametrize("loss", ["poisson", "gamma"])
+def test_a_log_link_keeps_its_bound_and_its_proof(loss):
+    rng = np.random.default_rng(0)
+    rows = rng.random((400, 2))
+    counts = 1 + rng.poisson(np.exp(1 + 2 * rows[:, 0] + rows[:, 1]))
+    model = regressor(loss=loss, model="boosting", constraints={"up": sk.Increasing(0)})
+    tolerance = 0.8 * np.abs(model.fit(rows, counts).predict(rows) - counts).max()
+    model.set_params(tolerance=tolerance, gamma=np.inf).fit(rows, counts)
+    assert np.abs(model.predict(rows) - counts).max() <= tolerance
+    assert model.predict(rows).mean() == pytest.approx(counts.mean(), rel=0.05)
+    assert model.certificate_.verdicts["up"].status == "proved"
+    assert (model.predict(rows + np.array([0.05, 0])) >= model.predict(rows)).all()

@@ -110,7 +110,9 @@ def test_errors_that_all_equal_their_tolerance_have_a_plain_axis():
     model = PointwiseConstrainedRegressor(None, constraints={"$c$": Invariance(some, 0.01)})
     display = ErrorDistributionDisplay.from_estimator(model.fit(X, y), X, constraint="$c$")
     np.testing.assert_allclose(display.lines_["", ""].get_xdata(), 0.01, rtol=1e-3)
-    assert {0.0, 0.01} <= {float(t) for t in rendered_texts(display) if t[:2] == "0."}
+    assert {0.0, 0.01} <= {
+        float(t) for t in rendered_texts(display) if t.replace(".", "").isdigit()
+    }
     assert not display.ax_.xaxis.get_offset_text().get_text()
     rows = MultiplierDisplay.from_estimator(model, X, constraint="$c$")
     assert "Multiplier of $c$" in rendered_texts(rows)
