@@ -24,8 +24,8 @@ from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.polynomial import Polynomial
 from skeverywhere.models.spline import Spline
-from skeverywhere.requirements import Approximates
-from skeverywhere.tolerances import is_smallest
+from skeverywhere.requirements import Approximates, Bounded
+from skeverywhere.tolerances import Relative, is_smallest
 
 __all__ = ["approximate"]
 
@@ -180,6 +180,7 @@ def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Ev
         try:
             _fit(estimator.set_params(model=Polynomial(degree)), evaluations)
         except InfeasibleToleranceError as error:
+            _refuse_out_of_range(estimator.constraints, evaluations)
             bounds = [*bounds, error.smallest_tolerance] if len(error.constraints) > 1 else []
             is_stuck = len(bounds) > PATIENCE and bounds[-1] > 0.9 * bounds[-1 - PATIENCE]
             if is_last or is_stuck or math.isinf(error.smallest_tolerance):
@@ -190,3 +191,24 @@ def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Ev
         is_refuted = estimator._result.certificate.failed
         if not is_refuted or is_last or len(evaluations) > 0.75 * evaluations.budget:
             return
+
+
+def _refuse_out_of_range(constraints: Mapping[str, Any], evaluations: Evaluations) -> None:
+    """Raise if the function is known to lie so far outside a `Bounded` that no degree will do."""
+    wanted, values = constraints[NAME], evaluations.values
+    limit = wanted._range()[1]
+    for name, each in constraints.items():
+        if not isinstance(each, Bounded):
+            continue
+        errors = np.abs(values.clip(*each._range()) - values) / wanted._scales(values)
+        if errors[i := errors.argmax()] > (1 + 1e-9) * limit:
+            point = evaluations.domain.rows(evaluations.points[[i]])
+            unit = limit if isinstance(wanted.tolerance, Relative) else 1.0
+            raise InfeasibleToleranceError(
+                f"No model stays within {wanted.tolerance!r} of the function and meets {name!r}, "
+                f"{each!r}: the function is {values[i]:.6g} at "
+                f"{evaluations.place(evaluations.points[i])}. Clip the function, or loosen one.",
+                smallest_tolerance=errors[i] / unit,
+                constraints={NAME: [0], name: [0]},
+                points={NAME: point, name: point},
+            ) from None

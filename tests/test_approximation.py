@@ -140,6 +140,24 @@ def test_a_requirement_that_the_function_breaks_is_blamed():
     assert "function itself" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize(("tolerance", "least"), [(0.1, np.e - 2), (Relative(0.1), 10 - 20 / np.e)])
+def test_a_function_outside_its_bounds_rules_out_every_degree(tolerance, least):
+    with pytest.raises(InfeasibleToleranceError, match=r"function is 2\.71828 at") as caught:
+        approximate(exp, LINE, tolerance, constraints={"cap": Bounded(upper=2)})
+    assert caught.value.smallest_tolerance == pytest.approx(least)
+    assert caught.value.points["cap"].tolist() == [[1.0]]
+
+
+def test_a_function_just_outside_its_bounds_is_followed():
+    fit = approximate(exp, LINE, 0.1, constraints={"cap": Bounded(upper=2.65)})
+    assert fit.certificate_.verdicts["cap"].status == "proved"
+    assert np.abs(fit.predict(POINTS) - exp(POINTS)).max() <= 0.1
+
+
+def test_the_degree_found_is_shown_even_if_it_is_the_default():
+    assert repr(approximate(lambda X: X[:, 0] ** 3, LINE, 1e-6).model) == "Polynomial(degree=3)"
+
+
 def test_a_jump_allows_half_its_height():
     fit = approximate(lambda X: X[:, 0] > 0.3, LINE, "smallest", model=Polynomial(3))
     assert fit.tolerance == pytest.approx(0.5, rel=0.02)

@@ -107,6 +107,10 @@ class Polynomial(Linear):
     def __init__(self, degree: int = 3) -> None:
         self.degree = degree
 
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        """Show the default degree too, since `approximate` may have found it."""
+        return f"{type(self).__name__}(degree={self.degree!r})"
+
     def _validate(self) -> None:
         check_count("degree", self.degree)
 
