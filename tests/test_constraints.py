@@ -146,6 +146,8 @@ def test_nested_parameters():
         model.set_params(constraints__age__gamma=1)
     with pytest.raises(ValueError, match=r"pass MLP\(\)"):
         regressor(model="mlp").set_params(model__dropout=0.1)
+    with pytest.raises(ValueError, match=r"pass Boosting\(\)"):
+        regressor(model="boosting").set_params(model__num_leaves=8)
 
 
 def test_changing_a_constraint_leaves_the_fitted_model_alone():

@@ -11,6 +11,7 @@ _CLASS_BEHIND = {
     "mlp": "MLP()",
     "kernel": "Kernel()",
     "spline": "Spline()",
+    "boosting": "Boosting()",
     "adam": "Adam()",
     "lbfgs": "LBFGS()",
     "reweight": "Reweight()",
