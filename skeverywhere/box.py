@@ -29,7 +29,7 @@ class Box:
 
     Examples
     --------
-    >>> from skeverywhere.box import Box
+    >>> from skeverywhere import Box
     >>> box = Box({"hours": (1, 99), "sex": {"F", "M"}})
     >>> box
     Box({'hours': (1.0, 99.0), 'sex': {'F', 'M'}})
@@ -69,7 +69,7 @@ class Box:
 
         Examples
         --------
-        >>> from skeverywhere.box import Box
+        >>> from skeverywhere import Box
         >>> Box.from_rows([[1, "a"], [3, "b"], [None, "a"]])
         Box({0: (1.0, 3.0) or missing, 1: {'a', 'b'}})
         """
@@ -122,9 +122,8 @@ class Box:
         box._domain, box._is_table = domain, True
         return box
 
-    def _complete(self, X: Any) -> Domain:
-        """Fill the unnamed columns from the training rows, or from their Domain."""
-        seen = X if isinstance(X, Domain) else Domain.of(X)
+    def _complete(self, seen: Domain) -> Domain:
+        """Fill the unnamed columns from the domain of the training rows."""
         # Rows hold no misspelling, and a training fold may well lack one of their categories.
         for j, axis in ({} if self._is_table else self._by_position(seen.keys)).items():
             known = seen.axes[j].labels

@@ -273,7 +273,7 @@ class LinearConstraint(Constraint):
     """Require Σ coefficient·f(transform(x)) ≤ tolerance on every training row.
 
     f is the prediction of one target, or the logit of two classes. The requirement is linear in
-    the outputs, so a linear or kernel fit keeps its proofs.
+    the outputs, so a model that is solved exactly keeps its proofs.
 
     Parameters
     ----------

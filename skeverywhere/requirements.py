@@ -13,14 +13,13 @@ from sklearn.base import clone
 
 from skeverywhere._core.checks import check_number, is_function
 from skeverywhere._core.claim import Claim
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import IDENTITY, Link
 from skeverywhere._core.parameters import Configurable
 from skeverywhere.tolerances import Relative, is_smallest
 
 __all__ = ["Approximates", "Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
-
-EPS = float(np.finfo(np.float64).eps)
 
 
 class Requirement(Configurable, ABC):
@@ -142,9 +141,7 @@ class Increasing(_Sign):
     Examples
     --------
     >>> from sklearn.linear_model import LinearRegression
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Increasing
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Box, Increasing, verify
     >>> model = LinearRegression().fit([[0], [1]], [3, 1])
     >>> verify(model, Increasing(0), Box({0: (0, 1)})).status
     'refuted'
@@ -166,9 +163,7 @@ class Decreasing(_Sign):
     Examples
     --------
     >>> from sklearn.linear_model import LinearRegression
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Decreasing
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Box, Decreasing, verify
     >>> model = LinearRegression().fit([[0], [1]], [1, 3])
     >>> round(verify(model, Decreasing(0), Box({0: (0, 1)})).worst, 6)
     2.0
@@ -193,9 +188,7 @@ class Convex(_Sign):
     Examples
     --------
     >>> from sklearn.svm import SVR
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Convex
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Box, Convex, verify
     >>> hill = SVR().fit([[0], [1], [2]], [0, 1, 0])
     >>> verify(hill, Convex(0), Box({0: (0, 2)})).rows.shape
     (3, 1)
@@ -217,9 +210,7 @@ class Concave(_Sign):
     Examples
     --------
     >>> from sklearn.svm import SVR
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Concave
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Box, Concave, verify
     >>> valley = SVR().fit([[0], [1], [2]], [1, 0, 1])
     >>> verify(valley, Concave(0), Box({0: (0, 2)})).status
     'refuted'
@@ -244,9 +235,7 @@ class Slope(Requirement):
     Examples
     --------
     >>> from sklearn.linear_model import LinearRegression
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Slope
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Box, Slope, verify
     >>> model = LinearRegression().fit([[0], [1]], [1, 3])
     >>> verify(model, Slope(0, upper=1.5), Box({0: (0, 1)}))
     refuted: the slope along column 0 is 2 between ... and ..., above 1.5
@@ -285,9 +274,7 @@ class Bounded(Requirement):
     Examples
     --------
     >>> from sklearn.linear_model import LinearRegression
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Bounded
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Bounded, Box, verify
     >>> model = LinearRegression().fit([[0], [1]], [3, 1])
     >>> verify(model, Bounded(lower=0), Box({0: (0, 2)})).rows
     array([[2.]])

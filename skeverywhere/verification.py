@@ -85,9 +85,7 @@ def verify(
     --------
     >>> from sklearn.datasets import load_diabetes
     >>> from sklearn.tree import DecisionTreeRegressor
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Increasing
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Box, Increasing, verify
     >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
     >>> tree = DecisionTreeRegressor(random_state=0).fit(X, y)
     >>> verdict = verify(tree, Increasing("bmi"), Box.from_rows(X))
@@ -142,7 +140,7 @@ def _prover(estimator: Any, subject: Subject) -> Callable[[Claim], Attempt]:
             Prover(result.encoder, subject.domain, innermost(estimator)[0]).prove, result.function
         )
     reason = PROBABILITIES if is_constrained(estimator) else BLACK_BOX
-    return lambda claim: Attempt(False, np.empty((0, len(subject.domain.axes))), reason)
+    return lambda claim: Attempt.failure(subject.domain, reason)
 
 
 def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:

@@ -132,12 +132,12 @@ def test_columns_are_found_by_name_and_then_by_position():
 )
 def test_bad_boxes_are_refused(columns, message):
     with pytest.raises(ValueError, match=message):
-        Box(columns)._complete(FRAME)
+        Box(columns)._complete(Domain.of(FRAME))
 
 
 def test_a_box_is_completed_from_the_rows():
     box = Box({"hours": [5, 5], "size": {"L", "S"}, "sex": {"M", None}, 1: {1, 2.5}})
-    domain = box._complete(FRAME)
+    domain = box._complete(Domain.of(FRAME))
     assert repr(Box._from_domain(domain)) == (
         "Box({'hours': (5.0, 5.0), 'gain': {1.0, 2.5}, 'sex': {'M', None}, 'size': {'S', 'L'}, "
         "'code': {10, 30}, 'owner': {False, True}})"
@@ -150,7 +150,7 @@ def test_a_box_is_completed_from_the_rows():
 
 
 def test_a_box_from_all_rows_serves_a_fold_that_lacks_a_category():
-    assert Box.from_rows(FRAME)._complete(FRAME[:1]).axes[2].labels == ("F", "M")
+    assert Box.from_rows(FRAME)._complete(Domain.of(FRAME[:1])).axes[2].labels == ("F", "M")
 
 
 def test_contains_reads_only_the_named_columns():

@@ -194,7 +194,7 @@ def test_values_that_differ_by_rounding_share_a_knot():
         ({"interactions": True}, "interactions"),
         ({"interactions": "some"}, "interactions"),
         ({"interactions": (0, 1)}, "list of tuples"),
-        ({"interactions": [(0, "x")]}, "names the column 'x'"),
+        ({"interactions": [(0, "x")]}, "no column 'x'"),
         ({"interactions": [(0, 0)]}, "repeats"),
         ({"interactions": [(0, 1, 2)], "n_knots": 100}, "fewer interactions"),
     ],

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from skeverywhere._core.verdict import Verdict
+from skeverywhere._core.verdict import COLOURS, Verdict
 
 Status = Literal["optimal", "local", "not_converged"]
 
@@ -151,7 +151,8 @@ class Certificate:
         verdict, *details = map(html.escape, self._lines())
         sound = self.feasible and self.status != "not_converged"
         sound &= all(verdict.status == "proved" for verdict in self.verdicts.values())
-        style = f"border-left:4px solid {'#2a9d4b' if sound else '#e08a00'};padding:.3em .8em"
+        colour = COLOURS["proved" if sound else "searched"]
+        style = f"border-left:4px solid {colour};padding:.3em .8em"
         # The classes keep MathJax away from dollar signs in users' names.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="{style}"><strong>{verdict}</strong>'

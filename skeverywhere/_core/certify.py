@@ -1,7 +1,6 @@
-"""From a solution to a certificate. Only the lower bound is taken on the solver's word."""
+"""From a solution to a certificate. The objective and the violations are measured anew."""
 
 import math
-import sys
 import warnings
 from collections.abc import Mapping
 from functools import reduce
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.certificate import Certificate, Check, Status
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.objective import cost_and_complementarity, holds, penalty
 from skeverywhere._core.problem import (
     BOUND,
@@ -25,7 +25,7 @@ from skeverywhere._core.problem import (
 from skeverywhere._core.rows import Rows
 
 # The error of a prediction, with the margin that keeps it within a bound, in units of its sum.
-ROUNDING = 32 * sys.float_info.epsilon
+ROUNDING = 32 * EPS
 # What the rounding of a model's own large weights may excuse: a share of the objective, a larger
 # one under hard bounds on differences, and an error in units of the targets' spread.
 EXCUSED_SHARE, STEP_SHARE, NEGLIGIBLE_ERROR = 1e-6, 1e-3, 1e-9

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skeverywhere._core.domain import Domain
+
 
 class Claim(NamedTuple):
     """At every point, the derivative of weights·f of this order along this axis is at most `limit`.
@@ -25,6 +27,15 @@ class Attempt(NamedTuple):
     proved: bool
     suspects: np.ndarray  # (n_points, n_axes): where the claim fails or nearly does, worst first.
     reason: str = ""  # What blocked the proof, and what would allow it.
+
+    @classmethod
+    def success(cls, domain: Domain) -> "Attempt":
+        return cls(True, np.empty((0, len(domain.axes))))
+
+    @classmethod
+    def failure(cls, domain: Domain, reason: str = "") -> "Attempt":
+        """Return an attempt that has no suspects to show."""
+        return cls(False, np.empty((0, len(domain.axes))), reason)
 
 
 class Readout(NamedTuple):

@@ -1,6 +1,9 @@
-"""Numbers as they are printed."""
+"""The digits of a float: how many it holds, and how many are printed."""
 
+import sys
 from decimal import ROUND_CEILING, Context
+
+EPS = sys.float_info.epsilon
 
 
 def rounded_up(value: float, digits: int) -> float:

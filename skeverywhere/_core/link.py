@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-EPS = float(np.finfo(np.float64).eps)
+from skeverywhere._core.digits import EPS
 
 
 class Link:

@@ -36,9 +36,7 @@ class Verdict:
     Examples
     --------
     >>> from sklearn.linear_model import LinearRegression
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.requirements import Bounded
-    >>> from skeverywhere.verification import verify
+    >>> from skeverywhere import Bounded, Box, verify
     >>> model = LinearRegression().fit([[0], [1]], [3, 1])
     >>> verify(model, Bounded(lower=0), Box({0: (0, 2)}))
     refuted: the prediction is -1 at one row, below 0

@@ -16,8 +16,9 @@ tolerance_quantile : float, default=0.95
     a network, or a scikit-learn estimator whose `fit` takes `sample_weight`. A copy is trained.""",
     "parameters": """alpha : float, default=1e-4
     The objective includes alpha/2 times the squared norm of the weights, without the intercept.
+    Splines, polynomials, boosting and wrapped estimators do not take it.
 fit_intercept : bool, default=True
-    Whether a linear or kernel model has an intercept.
+    Whether a linear, polynomial or kernel model has an intercept.
 preprocessor : transformer, default=None
     Fitted as a `Pipeline` step is. Tolerances, constraints and objectives see the rows before it.
 objective : StayClose, TotalVariation or callable, default=None
@@ -26,7 +27,7 @@ constraints : dict of {str: constraint}, default=None
     Further requirements by name. On rows: :class:`Invariance`, :class:`Monotonic`,
     :class:`RequiredCases`, :class:`LinearConstraint` and :class:`CustomConstraint`. On the whole
     domain: :class:`Increasing`, :class:`Decreasing`, :class:`Slope`, :class:`Convex`,
-    :class:`Concave` and :class:`Bounded`.
+    :class:`Concave`, :class:`Bounded` and :class:`Approximates`.
 solver : str, Adam, LBFGS or Reweight, default="auto"
     "newton", "lbfgs", "adam", "reweight", "boost", or one's configurable form. "auto" takes the
     first that suits the model and the problem. Only "newton" proves optimality.
@@ -46,7 +47,7 @@ distributed : bool, default=False
     A `preprocessor` is fitted on the first rank's shard alone. The rows of `RequiredCases` and
     `StayClose` count as shards too: give each rank its part, or every rank all of them.
 random_state : int or RandomState, default=None
-    The seed of networks, landmarks, and wrapped estimators that have none.
+    The seed of networks, trees, landmarks, and wrapped estimators that have none.
 verbose : int, default=0
     1 shows a progress bar.
 domain : Box, default=None

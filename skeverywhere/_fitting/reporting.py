@@ -12,6 +12,7 @@ from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.certify import certify
+from skeverywhere._core.domain import listed
 from skeverywhere._core.problem import (
     ERROR_BOUND,
     OBJECTIVE,
@@ -126,7 +127,7 @@ def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, n
             what = (
                 "The hard tolerance" if key[0] == ERROR_BOUND else f"The hard constraint {key[0]!r}"
             )
-            rows = listed(data.positions(key, worst_first))
+            rows = listed(data.positions(key, worst_first).tolist())
             sentences.append(f"{what} fails by up to {excess.max():.3g}, on rows {rows}.")
     if math.isfinite(certificate.gap):
         sentences.append(
@@ -143,11 +144,6 @@ def mean_loss(train: Sample, function: Function | None) -> float:
     return train.group.total((term.weight * term.loss.value(z, term.target)).sum().item())
 
 
-def listed(rows: np.ndarray) -> str:
-    shown = ", ".join(map(str, rows[:10]))
-    return shown + (f" and {len(rows) - 10:,} more" if len(rows) > 10 else "")
-
-
 def infeasibility_error(
     conflict: Conflict,
     positions: dict[str, np.ndarray],
@@ -158,7 +154,7 @@ def infeasibility_error(
     """Word a conflict. `positions` holds each owner's conflicting rows, as the user counts them."""
     rows = positions.get(ERROR_BOUND, np.empty(0, dtype=np.intp))
     others = {name: index for name, index in positions.items() if name != ERROR_BOUND}
-    places = {name: f"rows {listed(index)}" for name, index in others.items()}
+    places = {name: f"rows {listed(index.tolist())}" for name, index in others.items()}
     for name, table in points.items():
         values = np.asarray(table).tolist()
         others[name] = np.arange(len(values))
@@ -185,7 +181,7 @@ def infeasibility_error(
     company = f", together with the constraints {named}" if others else ""
     message = (
         f"No model of this kind meets {subject} on every row. {need} The conflicting rows are "
-        f"{listed(rows) or ELSEWHERE}{company}."
+        f"{listed(rows.tolist()) or ELSEWHERE}{company}."
         f"{conflict.reason} Raise the tolerance, or use a finite gamma to let some rows miss it."
     )
     if auto:

@@ -3,13 +3,13 @@
 The first row then stands for all, and no transform copies the rows.
 """
 
-import sys
 from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 
 import numpy as np
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import Function, Term, output_cache
 from skeverywhere._core.rows import CPU, DenseRows, blocks
@@ -57,7 +57,7 @@ class EqualSteps:
         """Return every row's violation. They are computed only if rounding could cause one."""
         assert isinstance(function, LinearFunction)
         sums = np.abs(function.coef) @ (self._sizes + self._step(term)) + np.abs(function.intercept)
-        rounding = 4 * (len(self._sizes) + 2) * sys.float_info.epsilon * sums.max()
+        rounding = 4 * (len(self._sizes) + 2) * EPS * sums.max()
         if term.loss.error(term.combine(output_cache(function)), term.target) < -rounding:
             return np.broadcast_to(0.0, len(self._train))
         alone = Monotonic(constraint._transforms[part], label=constraint.label)

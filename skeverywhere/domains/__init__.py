@@ -1,1 +1,1 @@
-"""Requirements on a whole domain: searches for counterexamples, and proofs."""
+"""Requirements on a whole domain: fitting under them, searches for counterexamples, and proofs."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.special import expit, logit
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.residual import AbsoluteError
@@ -18,7 +19,7 @@ from skeverywhere._core.verdict import Verdict
 from skeverywhere.domains.evaluations import ERROR, Errors, Evaluations
 from skeverywhere.domains.imposition import Block, Imposition
 from skeverywhere.domains.search import Evaluate
-from skeverywhere.requirements import EPS, Approximates
+from skeverywhere.requirements import Approximates
 from skeverywhere.tolerances import Relative
 
 BAND = "band"

@@ -9,11 +9,12 @@ import numpy as np
 from scipy.stats import qmc
 
 from skeverywhere._core.claim import Claim
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._core.verdict import Verdict
 from skeverywhere.domains.search import Evaluate, search
-from skeverywhere.requirements import EPS, Approximates
+from skeverywhere.requirements import Approximates
 from skeverywhere.tolerances import Relative
 
 ERROR = Claim(np.ones(1), None, 0, math.inf)  # What the search maximises.

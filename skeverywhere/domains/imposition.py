@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from skeverywhere._core.claim import Claim
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import Inputs, Term
@@ -18,7 +19,6 @@ from skeverywhere.domains.proofs.additive import Conditions
 from skeverywhere.domains.search import coefficients
 
 SMALLEST_MARGIN, GREATEST_MARGIN = 1e-13, 5e-2
-EPS = float(np.finfo(np.float64).eps)
 FEATURE_ROUNDING = 1e-12  # Of the targets' spread. A stencil's features are only as exact as this.
 SUFFICIENT = "sufficient"  # The shape of conditions that imply the claim, and ask for more.
 SIGN_UNIT = 2.0**-40  # A stencil's weights are multiples of this, so that they add up exactly.

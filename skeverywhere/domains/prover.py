@@ -32,6 +32,7 @@ NO_BOUNDS = (
     "no bound is known on this kind of model; a linear model, Spline, Polynomial, Kernel or MLP "
     "would allow a proof"
 )
+CLIPPED = "the model is clipped to a range, which may break it"
 HELD_BEHIND_STEPS = (
     "a column is left out of the model behind a Pipeline's steps; passing them as preprocessor= "
     "would allow a proof"
@@ -71,32 +72,28 @@ class Prover:
 
     @torch_defaults()
     def prove(self, function: Function, claim: Claim, progress: Progress | None = None) -> Attempt:
-        nowhere = np.empty((0, len(self.domain.axes)))
+        domain = self.domain
         if claim.axis in self._held:
-            return Attempt(self.holds_identically(claim), nowhere)
-        if (
-            isinstance(function, MLPFunction | BoostedFunction)
-            and (known := _by_clipping(function, claim)) is not None
-        ):
-            return Attempt(
-                known,
-                nowhere,
-                "" if known else "the model is clipped to a range, which may break it",
-            )
+            holds = self.holds_identically(claim)
+            return Attempt.success(domain) if holds else Attempt.failure(domain)
+        if (known := _by_clipping(function, claim)) is not None:
+            return Attempt.success(domain) if known else Attempt.failure(domain, CLIPPED)
         if isinstance(self.readout, str):
-            return Attempt(False, nowhere, self.readout)
+            return Attempt.failure(domain, self.readout)
         if isinstance(function, BoostedFunction):
-            return trees.prove(function, self.readout, self.domain, claim)
+            return trees.prove(function, self.readout, domain, claim)
         kind = type(getattr(function, "features", function))
         if isinstance(function, LinearFunction) and kind in ADDITIVE:
-            return additive.prove(function, self.readout, self.domain, claim, self.tabulate)
+            return additive.prove(function, self.readout, domain, claim, self.tabulate)
         if kind in BY_BRANCHING:
-            return BY_BRANCHING[kind](function, self.readout, self.domain, claim, None, progress)
-        return Attempt(False, nowhere, NO_BOUNDS)
+            return BY_BRANCHING[kind](function, self.readout, domain, claim, None, progress)
+        return Attempt.failure(domain, NO_BOUNDS)
 
 
-def _by_clipping(function: MLPFunction | BoostedFunction, claim: Claim) -> bool | None:
+def _by_clipping(function: Function, claim: Claim) -> bool | None:
     """Say whether the range of the outputs decides a claim. If not, clipping keeps a proof."""
+    if not isinstance(function, MLPFunction | BoostedFunction):
+        return None
     if not np.isfinite(function.output_range).any():
         return None
     if claim.order:

@@ -24,9 +24,10 @@ from sklearn.utils import _safe_indexing
 
 from skeverywhere._core.checks import is_missing
 from skeverywhere._core.claim import Readout
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._fitting.preprocessing import expendable
 
-EPS = float(np.finfo(np.float64).eps)
 LARGEST_ERROR = 1e-3
 N_CHECKS = 16  # Points inside the domain, at which the readout must match the steps.
 
@@ -255,8 +256,7 @@ _READERS: dict[type, Callable[[_Walk, Any, Any], Any]] = {
 
 
 def _transform(step: Any, X: Any) -> Any:
-    """Transform a copy, since a step may work in place."""
-    return step.transform(X.copy() if hasattr(X, "copy") else X)
+    return step.transform(expendable(X))
 
 
 def _dense(X: Any) -> Any:

@@ -54,8 +54,9 @@ def smallest_tolerance(
     Parameters
     ----------
     estimator : estimator
-        A constrained estimator with a linear or kernel model, alone or in a pipeline or a fitted
-        search. It is not changed. Its hard extra constraints count; its `gamma` does not.
+        A constrained estimator with a linear, spline, polynomial or kernel model, alone or in a
+        pipeline or a fitted search. It is not changed. Its hard extra constraints count; its
+        `gamma` does not.
     X : array-like of shape (n_samples, n_features)
         Training rows, as `estimator` takes them.
     y : array-like of shape (n_samples,) or (n_samples, n_outputs)

@@ -91,7 +91,7 @@ class Polynomial(Linear):
     Examples
     --------
     >>> import numpy as np
-    >>> from skeverywhere import PointwiseConstrainedRegressor
+    >>> from skeverywhere import PointwiseConstrainedRegressor, Polynomial
     >>> X = np.linspace(0, 3, 50)[:, None]
     >>> model = PointwiseConstrainedRegressor(1e-3, np.inf, model=Polynomial(degree=5))
     >>> model.fit(X, np.sin(X[:, 0])).certificate_.feasible
@@ -120,7 +120,7 @@ class Polynomial(Linear):
         exponents = list_exponents(self._largest_exponents(problem.domain), self.degree)
         if problem.intercept and len(exponents) > 1:
             exponents = exponents[1:]
-        low, high = np.array([(axis.low, axis.high) for axis in problem.domain.axes]).T / 2
+        low, high = problem.domain.low / 2, problem.domain.high / 2
         return ChebyshevFeatures(low + high, np.where(high > low, high - low, 1.0), exponents)
 
     def _largest_exponents(self, domain: Domain) -> list[int]:

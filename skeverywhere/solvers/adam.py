@@ -30,7 +30,7 @@ class Adam(Solver):
     Parameters
     ----------
     learning_rate : float or "auto", default="auto"
-        The first step size. "auto" is 0.003 for networks, and 0.02 for linear and kernel models.
+        The first step size. "auto" is 0.003 for networks, and 0.02 for other models.
     batch_size : int, default=128
         The largest number of rows in a step, for each set of rows and over all ranks.
     final_learning_rate : float, default=0.0

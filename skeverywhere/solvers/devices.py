@@ -61,7 +61,7 @@ def _works(device: torch.device) -> bool:
 
 def _objection(device: torch.device, solver: Solver, problem: Problem, model: Model) -> str | None:
     if device.type != "cpu" and not solver._uses_torch:
-        return "a scikit-learn model chooses its own device"
+        return "torch does not fit boosted trees or a scikit-learn model"
     return _objection_to_mps(solver, problem, model) if device.type == "mps" else None
 
 

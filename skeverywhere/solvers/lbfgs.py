@@ -25,9 +25,9 @@ NOT_RESTORED = (
 class LBFGS(Solver):
     """L-BFGS on the augmented Lagrangian of all rows, with clipped multipliers.
 
-    `solver="auto"` uses it for linear and kernel models with a callable loss or another term that
-    is not known to be convex. It also trains networks, in evaluation mode. It proves no lower
-    bound, so the status is at best "local".
+    `solver="auto"` uses it for linear, spline, polynomial and kernel models with a callable loss or
+    another term that is not known to be convex. It also trains networks, in evaluation mode. It
+    proves no lower bound, so the status is at best "local".
 
     The estimator's `max_iter` limits the passes over the rows. A linear model gets 10,000 by
     default, and stops when the objective is stationary and the complementarity is within `tol` of

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skeverywhere._core.link import EPS, LOG
+from skeverywhere._core.digits import EPS
+from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.base import Curvature, Expansion, SmoothLoss, Straightened
 from skeverywhere._core.losses.residual import SIGNS, AbsoluteError, Lopsided
 

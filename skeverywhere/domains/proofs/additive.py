@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
-from skeverywhere.domains.proofs.additive_curves import EPS
 from skeverywhere.domains.proofs.additive_peaks import find_peaks
 from skeverywhere.domains.proofs.additive_tables import Block, Tables, Unsupported, tabulate
 from skeverywhere.models.linear import FeatureMap, LinearFunction
@@ -46,14 +46,13 @@ def prove(
     tabulate: Tabulate = tabulate,
 ) -> Attempt:
     """Try to prove a claim about a linear or spline model."""
-    nowhere = np.empty((0, len(domain.axes)))
     if _is_vacuous(domain, claim):
-        return Attempt(True, nowhere)
+        return Attempt.success(domain)
     try:
         tables = tabulate(function.features, readout, domain, claim)
         uppers = _upper_tables(tables, function, claim)
     except Unsupported as error:
-        return Attempt(False, nowhere, str(error))
+        return Attempt.failure(domain, str(error))
     if claim.axis is None:
         bound, suspects = _largest_value(tables, uppers, domain)
         # `predict` adds the intercept last, so a large one is rounded only once.

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Axis
 from skeverywhere.models.spline.basis import Basis, CurveBasis, LevelBasis
-
-EPS = float(np.finfo(np.float64).eps)
 
 
 class Ball(NamedTuple):

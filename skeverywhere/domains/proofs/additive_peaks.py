@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from skeverywhere.domains.proofs.additive_curves import EPS, Grid
+from skeverywhere._core.digits import EPS
+from skeverywhere.domains.proofs.additive_curves import Grid
 
 DEPTH = 40  # Each halving takes three quarters off a bound's excess.
 

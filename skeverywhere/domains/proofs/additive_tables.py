@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from skeverywhere._core.claim import Claim, Readout
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
-from skeverywhere.domains.proofs.additive_curves import EPS, Ball, Grid, at_values, on_interval
+from skeverywhere.domains.proofs.additive_curves import Ball, Grid, at_values, on_interval
 from skeverywhere.models.linear import FeatureMap, Identity
 from skeverywhere.models.spline.basis import CurveBasis
 from skeverywhere.models.spline.features import SplineFeatures, row_products

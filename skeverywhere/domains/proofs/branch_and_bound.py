@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Axis, Domain
 
-EPS = float(np.finfo(np.float64).eps)
 BATCH_SIZE = 512  # Boxes that are bounded at once.
 NARROWEST = 2.0**-45  # The share of an interval below which it is not split. Halving is exact.
 N_SUSPECTS = 16
@@ -62,7 +62,7 @@ def branch_and_bound(
         operator, limit, space = part
         bound = make_bound(operator)
         if isinstance(bound, str):
-            return give_up(domain, bound)
+            return Attempt.failure(domain, bound)
         # An overflow gives an infinite bound or NaN, and neither clears a box.
         with np.errstate(over="ignore", invalid="ignore"):
             attempts.append(_search(bound, limit, space, budget))
@@ -70,14 +70,10 @@ def branch_and_bound(
             break
     failures = [(attempt, excess) for attempt, excess in attempts if not attempt.proved]
     if not failures:
-        return Attempt(True, np.empty((0, len(domain.axes))))
+        return Attempt.success(domain)
     suspects = np.vstack([attempt.suspects for attempt, _ in failures])
     order = np.argsort(-np.concatenate([excess for _, excess in failures]), kind="stable")
     return Attempt(False, suspects[order], failures[0][0].reason)
-
-
-def give_up(domain: Domain, reason: str) -> Attempt:
-    return Attempt(False, np.empty((0, len(domain.axes))), reason)
 
 
 def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt:
@@ -85,7 +81,7 @@ def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt
     pairs = zip(claim.weights.tolist(), outputs.tolist(), strict=True)
     value = 0 if claim.order else sum(Fraction(weight) * Fraction(out) for weight, out in pairs)
     if value <= float(claim.limit):
-        return Attempt(True, np.empty((0, len(domain.axes))))
+        return Attempt.success(domain)
     return Attempt(False, np.array([[axis.low for axis in domain.axes]]), _FAILS)
 
 
@@ -210,7 +206,7 @@ def _parts(
     none = np.empty(0, dtype=int)
     value = Operator(np.zeros(len(readout.base), int), none, np.empty((1, 0)), np.ones(1), none)
     if not np.isfinite(space.error).all():
-        yield give_up(
+        yield Attempt.failure(
             domain, "the model cannot read missing values; an imputer would allow a proof"
         )
         return
@@ -221,7 +217,8 @@ def _parts(
     table = readout.tables.get(j, readout.slopes[j, None])
     moved = np.flatnonzero(table.any(axis=0))
     if axis.low == axis.high and claim.limit != 0:
-        yield give_up(domain, f"column {axis.key!r} has one value in the domain, and so no slope")
+        reason = f"column {axis.key!r} has one value in the domain, and so no slope"
+        yield Attempt.failure(domain, reason)
     elif axis.low == axis.high or not len(moved):
         yield prove_constant(claim.weights, domain, claim)
     elif axis.levels is not None:
@@ -239,7 +236,7 @@ def _parts(
             yield operator, claim.limit, space.within(j, k, k)
     elif len(moved) > 1:
         reason = f"column {axis.key!r} reaches the model twice; passing it once would allow a proof"
-        yield give_up(domain, reason)
+        yield Attempt.failure(domain, reason)
     else:
         value.orders[moved] = claim.order
         # An error in the slope scales the derivative, so it cannot change its sign.

@@ -12,9 +12,9 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
 from skeverywhere.domains.proofs.branch_and_bound import (
-    EPS,
     Operator,
     Progress,
     branch_and_bound,

@@ -163,7 +163,7 @@ def prove(
     if (layers := _layers(function)) is not None:
         trend = _trend(function, layers, claim.weights)
         if follows(trend, readout, claim):
-            return Attempt(True, np.empty((0, len(domain.axes))))
+            return Attempt.success(domain)
         if claim.order == 0:
             readout, domain, slack = at_peak(trend, readout, domain)
     if max_boxes is None:

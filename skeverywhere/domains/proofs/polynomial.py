@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Domain
 from skeverywhere.domains.proofs.branch_and_bound import (
-    EPS,
     Operator,
     Progress,
     branch_and_bound,

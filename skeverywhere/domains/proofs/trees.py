@@ -62,7 +62,7 @@ def _refusal(name: str, reason: str) -> ValueError:
 def prove(function: BoostedFunction, readout: Readout, domain: Domain, claim: Claim) -> Attempt:
     """Prove a direction from the fitted trees, without taking LightGBM's word for it."""
     proved = claim.order == 1 and _follows(_trend(function), readout, claim)
-    return Attempt(proved, np.empty((0, len(domain.axes))), "" if proved else NOT_BUILT_IN)
+    return Attempt.success(domain) if proved else Attempt.failure(domain, NOT_BUILT_IN)
 
 
 def _follows(trend: Trend, readout: Readout, claim: Claim) -> bool:

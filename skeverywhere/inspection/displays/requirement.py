@@ -67,9 +67,8 @@ class RequirementDisplay(Display):
     --------
     >>> from sklearn.datasets import load_diabetes
     >>> from sklearn.svm import SVR
-    >>> from skeverywhere.box import Box
-    >>> from skeverywhere.inspection.displays.requirement import RequirementDisplay
-    >>> from skeverywhere.requirements import Increasing
+    >>> from skeverywhere import Box, Increasing
+    >>> from skeverywhere.inspection import RequirementDisplay
     >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
     >>> model = SVR().fit(X[:50], y[:50])
     >>> display = RequirementDisplay.from_estimator(model, Increasing("bmi"), Box.from_rows(X))

@@ -50,8 +50,7 @@ class Spline(Linear):
     Examples
     --------
     >>> import numpy as np
-    >>> from skeverywhere import PointwiseConstrainedRegressor
-    >>> from skeverywhere.models.spline import Spline
+    >>> from skeverywhere import PointwiseConstrainedRegressor, Spline
     >>> X = np.linspace(0, 6, 50)[:, None]
     >>> model = PointwiseConstrainedRegressor(0.02, np.inf, model=Spline())
     >>> model.fit(X, np.sin(X[:, 0])).certificate_.feasible
@@ -153,14 +152,7 @@ def _pair_rank(basis: Basis) -> int:
 
 
 def _positions(group: Sequence[Any], domain: Domain) -> list[int]:
-    keys = [axis.key for axis in domain.axes]
-    known = {i: i for i in range(len(keys))} | {key: i for i, key in enumerate(keys)}
-    for column in group:
-        if not isinstance(column, str | Integral) or column not in known:
-            raise ValueError(
-                f"interactions names the column {column!r}, but the model's columns are {keys}."
-            )
-    positions = sorted({known[column] for column in group})
+    positions = sorted(set(map(domain.axis, group)))
     if len(positions) < len(group):
         raise ValueError(f"The interaction {group!r} repeats a column.")
     return positions

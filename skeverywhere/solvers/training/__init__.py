@@ -1,1 +1,1 @@
-"""What the gradient-based solvers, adam and lbfgs, have in common."""
+"""What adam and lbfgs have in common. Boosting borrows the scales and the validation split."""

@@ -1,4 +1,4 @@
-"""A linear or kernel model in training, in whitened coordinates."""
+"""A model that is linear in its parameters, in training, in whitened coordinates."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
