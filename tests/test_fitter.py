@@ -6,7 +6,6 @@ import cvxpy as cp
 import numpy as np
 import pytest
 import torch
-from scipy import sparse
 from sklearn.base import clone
 from sklearn.preprocessing import PolynomialFeatures
 
@@ -21,7 +20,6 @@ from tests.test_import_order import TREES, own_imports
 rng = np.random.default_rng(7)
 X = rng.uniform(-1, 1, (60, 2))
 y = np.sin(3 * X[:, 0]) + X[:, 1] + rng.uniform(-0.2, 0.2, 60)
-CASES, ANSWERS = np.array([[0.0, 0.0], [2.0, 1.0], [-1.0, 2.0]]), np.array([0.5, 1.0, 0.0])
 ALPHA = 1e-2
 
 
@@ -29,98 +27,10 @@ def fitter_of(model, X, y, sample_weight=None):
     return model._fitter(X, y, sample_weight, Group())
 
 
-def with_cases(cases, answers, **params):
-    required = {"cases": sk.RequiredCases(cases, answers, 0.1)}
-    return Regressor(0.5, alpha=ALPHA, constraints=required, **params)
-
-
 def assert_same_optimum(result, model, X):
     assert result.certificate.status == model.certificate_.status == "optimal"
     assert result.certificate.primal == pytest.approx(model.certificate_.primal)
     np.testing.assert_allclose(result.outputs(X)[:, 0], model.predict(X), atol=1e-3)
-
-
-@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
-@pytest.mark.parametrize("weights", [None, np.arange(60) % 3], ids=["equal", "some zero"])
-@pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
-def test_added_cases_give_the_fit_that_had_them_from_the_start(container, weights, loss):
-    rows, cases = container(X), container(CASES)
-    fitter = fitter_of(with_cases(cases[:1], ANSWERS[:1], loss=loss), rows, y, weights)
-    first = fitter.solve(0.5, 5.0)
-    for case in (slice(1, 2), slice(2, 3)):
-        fitter.add_rows("cases", cases[case], ANSWERS[case])
-        result = fitter.solve(0.5, 5.0)
-    whole = with_cases(cases, ANSWERS, loss=loss).fit(rows, y, sample_weight=weights)
-    assert_same_optimum(result, whole, rows)
-    assert result.certificate.primal > 1.1 * first.certificate.primal
-    expected = whole.constraints_["cases"].dual_coef_
-    np.testing.assert_allclose(result.by_constraint["cases"].dual_coef_, expected, rtol=1e-2)
-
-
-def test_added_cases_may_leave_the_span_of_wide_rows():
-    wide = np.random.default_rng(0).normal(size=(23, 210))
-    rows, cases = wide[:20], wide[20:]
-    fitter = fitter_of(with_cases(cases[:1], ANSWERS[:1]), rows, y[:20])
-    fitter.solve(0.5, 5.0)
-    fitter.add_rows("cases", cases[1:], ANSWERS[1:])
-    whole = with_cases(cases, ANSWERS).fit(rows, y[:20])
-    assert_same_optimum(fitter.solve(0.5, 5.0), whole, wide)
-
-
-def test_added_cases_that_conflict_are_named_by_their_positions():
-    fitter = fitter_of(with_cases(CASES[:2], ANSWERS[:2]), X, y)
-    fitter.solve(0.5, 5.0)
-    fitter.add_rows("cases", CASES[1:2], ANSWERS[1:2] + 1)
-    with pytest.raises(sk.InfeasibleToleranceError) as caught:
-        fitter.solve(0.5, 5.0)
-    assert caught.value.constraints["cases"].tolist() == [1, 2]
-
-
-@pytest.mark.parametrize("weights", [np.ones(60), np.arange(60) % 3], ids=["equal", "some zero"])
-def test_rows_added_to_a_monotonic_constraint_agree_with_cvxpy(weights):
-    cubic, far = PolynomialFeatures(3, include_bias=False), np.array([[2.0, 0], [-2.5, 1]])
-    up = {"up": sk.Monotonic(Shift(0, 0.1))}
-    fitter = fitter_of(Regressor(alpha=ALPHA, preprocessor=cubic, constraints=up), X, y, weights)
-    assert fitter.solve(None, 0.0).measure(far, constraint="up").violation.any()
-    fitter.add_rows("up", far)
-    result = fitter.solve(None, 0.0)
-
-    held, features = np.r_[X[weights > 0], far], cubic.fit(X).transform
-    w, b = cp.Variable(9), cp.Variable()
-    cost = (weights / weights.sum()) @ cp.square(features(X) @ w + b - y)
-    rises = (features(Shift(0, 0.1)(held)) - features(held)) @ w >= 0
-    best = cp.Problem(cp.Minimize(cost + ALPHA / 2 * cp.sum_squares(w)), [rises]).solve(cp.CLARABEL)
-    assert result.certificate.status == "optimal"
-    assert result.certificate.primal == pytest.approx(best, rel=1e-5)
-    multipliers = result.by_constraint["up"].dual_coef_
-    assert len(multipliers) == len(X) + len(far)
-    assert multipliers[len(X) :].any()
-    assert not multipliers[: len(X)][weights == 0].any()
-
-
-@pytest.mark.parametrize("solver", ["newton", "lbfgs"])
-def test_added_rows_keep_a_kernels_features(solver):
-    kernel = {"model": sk.Kernel(n_components=12), "random_state": 0, "solver": solver, "tol": 1e-3}
-    fitter = fitter_of(with_cases(CASES[:1], ANSWERS[:1], **kernel), X, y)
-    first = fitter.solve(None, 0.0)
-    fitter.add_rows("cases", CASES[1:], ANSWERS[1:])
-    second = fitter.solve(None, 0.0)
-    assert second.function.features is first.function.features
-    assert np.abs(first.outputs(CASES)[:, 0] - ANSWERS).max() > 0.1
-    assert np.abs(second.outputs(CASES)[:, 0] - ANSWERS).max() <= 0.1 + 1e-12
-
-
-def test_a_network_meets_added_rows():
-    network = {"model": sk.MLP((8,)), "solver": "lbfgs", "max_iter": 100, "random_state": 0}
-    fitter = fitter_of(with_cases(CASES[:1], ANSWERS[:1], **network), X, y)
-    first = fitter.solve(None, 0.0)
-    before = first.outputs(CASES)
-    fitter.add_rows("cases", CASES[1:], ANSWERS[1:])
-    second = fitter.solve(None, 0.0)
-    assert second.certificate.status == "local"
-    assert np.abs(second.outputs(CASES)[:, 0] - ANSWERS).max() <= 0.1
-    assert np.abs(before[:, 0] - ANSWERS).max() > 0.1
-    np.testing.assert_array_equal(first.outputs(CASES), before)
 
 
 def test_a_path_gives_separate_fits_and_goes_on_past_an_infeasible_point():

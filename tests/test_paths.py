@@ -134,3 +134,13 @@ def test_other_estimators_are_refused():
         tolerance_path(PointwiseConstrainedRegressorCV(), X, y)
     with pytest.raises(ValueError, match="distributed=False"):
         gamma_path(PointwiseConstrainedRegressor(distributed=True), X, y)
+
+
+def test_each_named_tolerance_of_a_path_reports_its_own_number():
+    rows = np.linspace(0, 1, 101)[:, None]
+    names = ["auto", "smallest"]
+    path = tolerance_path(PointwiseConstrainedRegressor(), rows, rows[:, 0] ** 2, names)
+    alone = [
+        PointwiseConstrainedRegressor(name).fit(rows, rows[:, 0] ** 2).tolerance_ for name in names
+    ]
+    assert path.tolerance.tolist() == pytest.approx(alone)

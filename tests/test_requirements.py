@@ -602,6 +602,12 @@ def test_a_flattened_model_warns(kind):
     assert_proved(model)
 
 
+def test_what_the_error_bound_costs_is_not_blamed_on_a_requirement():
+    noisy = x[:, 0] + np.random.default_rng(1).normal(0, 0.2, len(x))
+    model = Regressor(0.01, np.inf, side="under", constraints=UP).fit(x, noisy)
+    assert model.score(x, noisy) < 0 < 0.5 < model.coef_[0]
+
+
 def test_a_target_that_no_model_explains_does_not_warn():
     assert_proved(regressor("linear").fit(X, np.random.default_rng(1).normal(size=len(X))))
 

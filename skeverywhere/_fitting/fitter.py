@@ -15,7 +15,6 @@ from sklearn.exceptions import ConvergenceWarning
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
 from skeverywhere._core.problem import (
-    BOUND,
     Function,
     Infeasible,
     Problem,
@@ -32,7 +31,7 @@ from skeverywhere._fitting.smallest import just_above, trials
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
+from skeverywhere.models.linear import Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.devices import select_device
 from skeverywhere.solvers.selection import select_solver
@@ -166,15 +165,6 @@ class Fitter:
             requirements={name: each._record() for name, each in self.spec.requirements.items()},
         )
 
-    def add_rows(self, name: str, X: Table, y: Table = None) -> None:
-        """Impose a constraint on more raw rows. The next solve keeps the features, and resumes."""
-        sample = self.data.train.other(X, y)
-        for part, term in enumerate(self.spec.constraints[name]._terms(sample)):
-            self.data.extend((name, part), term)
-        if self._last is not None and isinstance(self._last.function, LinearFunction):
-            self._model = FixedFeatures(self._last.function.features)
-        self._resize_multipliers()
-
     def _resize_multipliers(self) -> None:
         """Follow terms that have gained rows, each of which then weighs less."""
         if self._ordinary is not None:
@@ -212,10 +202,10 @@ class Fitter:
             saving := constant - reporting.mean_loss(train, result.function)
         ) > FLAT_SHARE * constant:
             return False
-        problem = self.data.problem(math.inf, 0.0)
-        problem = replace(
-            problem, terms={k: t for k, t in problem.terms.items() if t.cost or k == BOUND}
-        )
+        # The error bound stays, since what it costs is not the fault of the constraints.
+        problem = self.data.problem(result.tolerance, result.gamma)
+        objective = {key: term for key, term in problem.terms.items() if term.cost}
+        problem = replace(problem, terms=objective | problem.error_bound)
         solver, settings = self._configure(problem)
         model = self._model if isinstance(self._model, Linear) else spec.model
         free = solver._solve(problem, model, None, settings).function

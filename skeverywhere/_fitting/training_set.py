@@ -71,7 +71,6 @@ class TrainingSet:
         self._extra = compilation.compile_constraints(
             spec.constraints, self.train, stand_ins=self.stand_ins
         )
-        self._added: dict[Key, Term] = {}
         self.imposed: dict[Key, Term] = {}  # What stands for the requirements on the domain.
         # StayClose and TotalVariation read no targets, and describe what `predict` does.
         sample = self.train if isinstance(spec.objective, Objective) else self.learned
@@ -116,26 +115,20 @@ class TrainingSet:
         constraint = cast(Monotonic, self._spec.constraints[key[0]])
         return self._steps.violations(constraint, key[1], term, function)
 
-    def extend(self, key: Key, term: Term) -> None:
-        """Append rows to a constraint's term."""
-        for terms in (self._extra, self._added):
-            terms[key] = terms[key].extended(term) if key in terms else term
-
     def given_terms(self, problem: Problem, tolerance: float | np.ndarray) -> Mapping[Key, Term]:
         """Return the bounds on the given rows, those of weight zero included."""
         if self._kept is None:
             return problem.terms
         full = replace(self.full, group=Group())  # Other ranks may have no such rows.
         terms = compilation.compile_constraints(self._spec.constraints, full, check=False)
-        terms |= {k: terms[k].extended(t) if k in terms else t for k, t in self._added.items()}
         return terms | error_bound_terms(full.term(self.bounded_loss, tolerance=tolerance))
 
     def positions(self, key: Key, index: np.ndarray) -> np.ndarray:
-        """Return the positions of a term's rows among the given ones, which added rows follow."""
+        """Return the positions of a term's rows among the given ones."""
         constraint = self._spec.constraints.get(key[0])
         if self._kept is None or key in self.imposed or (constraint and constraint._has_own_rows):
             return index
-        return np.r_[self._kept, len(self.full) + np.arange(len(self._added.get(key, ())))][index]
+        return self._kept[index]
 
     def fingerprint(self) -> str:
         """Return a digest of the training rows, to tell whether multipliers belong to them."""

@@ -23,6 +23,7 @@ from skeverywhere.model_selection._inputs import (
     check_grid,
     make_fitter,
 )
+from skeverywhere.tolerances import is_auto
 
 MEASURES = ("mean_loss", "tail_loss", "tail_error", "worst_error", "violation_rate")
 
@@ -243,7 +244,7 @@ def _walk(
         records.append(record)
     # An infeasible point does not say what "auto" came to, but the others do.
     pairs = list(zip(points, records, strict=True))
-    auto = [record for (tolerance, _), record in pairs if isinstance(tolerance, str)]
+    auto = [record for (tolerance, _), record in pairs if is_auto(tolerance)]
     found = next((record["tolerance"] for record in auto if record["n_iter"]), "auto")
     for record in auto:
         record["tolerance"] = found

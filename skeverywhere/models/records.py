@@ -52,9 +52,6 @@ class RecordRows(Rows):
     def subset(self, index: Index) -> Self:
         return type(self)(self._records(index), self.collate)
 
-    def extended(self, other: Self) -> Self:
-        return type(self)(self._records(slice(None)) + other._records(slice(None)), self.collate)
-
     def take(self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64) -> Any:
         return move(self.collate(self._records(index)), device, dtype)
 

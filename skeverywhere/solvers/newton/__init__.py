@@ -1,1 +1,1 @@
-"""The exact solver of convex problems with linear and kernel models."""
+"""The exact solver of convex problems with models that are linear in their parameters."""

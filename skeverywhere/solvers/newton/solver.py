@@ -56,7 +56,7 @@ CANCELLATION = (
 
 
 class Newton(Solver):
-    """Solves convex problems with linear and kernel models exactly, and proves it."""
+    """Solves convex problems with a `Linear` model exactly, and proves it."""
 
     _needs_float64 = True
     _proves_infeasibility = True
