@@ -212,6 +212,13 @@ def test_optima_near_zero_that_clarabel_stops_short_of(seed):
     assert case.estimator.certificate_.primal < Oracle(case).solve().value
 
 
+@pytest.mark.parametrize("seed", [370, 3000192, 3000718, 3000866, 3002479])
+def test_separable_classes_with_no_penalty_end_at_a_loss_of_rounding(seed):
+    certificate = widened_case(seed).fit().certificate_
+    assert certificate.status == "optimal"
+    assert certificate.primal < 1e-15
+
+
 @pytest.mark.parametrize("seed", [217, 343, 1077, 1901])
 def test_problems_at_the_limit_of_rounding_get_no_false_claim(seed):
     assert Oracle(random_case(seed)).solve().model is not None

@@ -133,6 +133,8 @@ def rounding_floor(iterate: Iterate, noise: float) -> float:
             hard = math.isinf(envelope.gamma)
             plain, amplified = plain + 5 * priced * (not hard), amplified + priced * hard
     plain, amplified = program.group.total(plain), program.group.total(amplified)
+    if not noise and program.scales.separable:  # A few more steps take the loss to rounding level.
+        plain /= 20
     # Multipliers that diverge must not buy a certificate.
     return plain + min(5 * amplified, 1e3 * plain + 1e-8 * iterate.progress.primal)
 

@@ -167,7 +167,8 @@ def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: flo
     if outcome.ending is not Ending.CERTIFIED or outcome.rounding <= tol * primal:
         return False
     gap = objective(problem, function) - outcome.proof.bound
-    return gap > 10 * tol * primal + 1e-14 * problem.task.unit
+    negligible = 1e-14 if problem.task.outputs_are_predictions else 1e-15
+    return gap > 10 * tol * primal + negligible * problem.task.unit
 
 
 def _best_between(problem: Problem, start: LinearFunction, end: Function) -> LinearFunction:
