@@ -219,6 +219,11 @@ def test_separable_classes_with_no_penalty_end_at_a_loss_of_rounding(seed):
     assert certificate.primal < 1e-15
 
 
+@pytest.mark.parametrize("seed", [2001093, 3000250, 4001299, 4002161])
+def test_the_penalty_takes_up_a_residual_of_rounding(seed):
+    assert judge(widened_case(seed)).startswith("optimal")
+
+
 @pytest.mark.parametrize("seed", [217, 343, 1077, 1901])
 def test_problems_at_the_limit_of_rounding_get_no_false_claim(seed):
     assert Oracle(random_case(seed)).solve().model is not None

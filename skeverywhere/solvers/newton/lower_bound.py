@@ -5,9 +5,10 @@ design, R the penalty's Hessian and any direction p, every θ + Δ has an object
 
     Σ minorants(θ) + penalty(θ) − ½·pᵀRp + r·Δ,    where r = Aᵀs + ∇penalty(θ) + Rp.
 
-Slopes that are linearised along the Newton direction p make r vanish. The residual r is measured
-on all rows, and unless it is at rounding level there is no bound. The usual estimate, the
-Lagrangian less half the Newton decrement, is often above the optimum.
+Slopes that are linearised along the Newton direction p make r vanish. The residual r is measured on
+all rows, and unless it is at rounding level there is no bound. A small one may first be cancelled
+by another p. The usual estimate, the Lagrangian less half the Newton decrement, is often above the
+optimum.
 """
 
 import math
@@ -45,23 +46,34 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
             program.parts, iterate.points, line.direction.curvatures, strict=True
         )
     ]
-    bent = program.penalty.times(line.theta)
     penalty, penalty_gradient = iterate.penalty
-    penalty_slope = penalty_gradient + bent
-    if scales.logits:  # The best weights sum to zero over the classes, so no shift need be covered.
-        penalty_slope -= penalty_slope.mean(dim=1, keepdim=True)
     slopes = [m.slopes for m in minorants]
-    gradient = program.pull_back(slopes)
-    vectors = gradient + penalty_slope, penalty_slope, iterate.theta[: basis.rank], line.theta
-    residual, penalty_size, theta_size, step_size = read([each.norm() for each in vectors])
-    total_slope = _total_slope(program, slopes)
-    allowed = program.settings.largest_residual * (total_slope + penalty_size)
-    allowed += 1e-14 * scales.unit / scales.spread
-    if not group.broadcast(residual <= allowed):
-        return TRIVIAL
+    gradient, total_slope, step = (
+        program.pull_back(slopes),
+        _total_slope(program, slopes),
+        line.theta,
+    )
+    for is_last in (False, True):
+        bent = program.penalty.times(step)
+        penalty_slope = penalty_gradient + bent
+        if (
+            scales.logits
+        ):  # The best weights sum to zero over the classes: no shift need be covered.
+            penalty_slope -= penalty_slope.mean(dim=1, keepdim=True)
+        vectors = gradient + penalty_slope, penalty_slope, iterate.theta[: basis.rank], step
+        residual, penalty_size, theta_size, step_size = read([each.norm() for each in vectors])
+        allowed = program.settings.largest_residual * (total_slope + penalty_size)
+        allowed += 1e-14 * scales.unit / scales.spread
+        if group.broadcast(residual <= allowed):
+            break
+        # Any p gives a bound, so let the penalty take up what rounding has left in the weights.
+        is_rounding = group.broadcast(residual <= program.settings.absorbed_residual * total_slope)
+        if is_last or not (is_rounding and isinstance(program.penalty, Penalty) and basis.ridge):
+            return TRIVIAL
+        step = group.broadcast(step - program.penalty.solve(vectors[0]))
 
     # The outputs are carried from step to step, and may have drifted from Aθ.
-    scalars = [penalty - inner(bent, line.theta) / 2, inner(gradient, iterate.theta)]
+    scalars = [penalty - inner(bent, step) / 2, inner(gradient, iterate.theta)]
     for part, slope in zip(program.parts, slopes, strict=True):
         z, origin = iterate.outputs[part.source], program.origins[part.source]
         scalars.append(inner(slope, z if origin is None else z + origin))
@@ -72,7 +84,7 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
     reach = theta_size + step_size + scales.spread
     value -= residual * reach + total_slope * basis.distortion(iterate.theta)
     if group.broadcast(value > 0) and program.stated:
-        theta = iterate.theta + line.theta
+        theta = iterate.theta + step
         value -= _cost_in_stated_columns(program, slopes, theta, total_slope, allowed)
     value = group.broadcast(value)
     return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL

@@ -73,6 +73,13 @@ class Penalty(NamedTuple):
     def times(self, direction: Tensor) -> Tensor:
         return self._pull_back(apply(self.basis.coefficients, direction))
 
+    def solve(self, gradient: Tensor) -> Tensor:
+        """Return the change of the weights that adds this to their part of the gradient."""
+        inverse, rank = self.basis.inverse, self.basis.rank
+        change = torch.zeros_like(gradient)
+        change[:rank] = apply(inverse, apply(transpose(inverse), gradient[:rank])) / self.alpha
+        return change
+
     def _pull_back(self, coef: Tensor) -> Tensor:
         return apply(transpose(self.basis.coefficients), coef).mul_(self.alpha)
 

@@ -69,6 +69,7 @@ class NewtonSettings:
     patience: int = 25  # Steps for which rows on a soft bound may keep a certified fit waiting.
     finest_gap: float = 1e-14  # Rounding in the sum over the rows allows no less.
     largest_residual: float = 1e-10  # Of a lower bound, relative to the slopes that cancel in it.
+    absorbed_residual: float = 1e-6  # Up to it, the penalty may cancel the rest, at a cost.
     largest_raw_residual: float = 2e-13  # The same, where no basis has ruled out weak directions.
     worst_warm_start: float = 1e3  # A model with this many times a constant's loss is dropped.
 
