@@ -260,15 +260,15 @@ class Fitter:
         observer: Observer | None,
         *,
         preliminary: bool = False,
+        needs_proof: bool = True,
     ) -> tuple[Solution, dict[str, np.ndarray]]:
         solver, settings = self._configure(problem)
         if not solver._proves_infeasibility and (twins := conflict_of_twins(problem)):
             raise Infeasible(twins)
+        settings = replace(settings, preliminary=preliminary, needs_proof=needs_proof)
         title = "ordinary fit" if preliminary else type(solver).__name__.lower()
         with Monitor(title, self._shows_solver and problem.group.rank == 0, observer) as monitor:
-            settings = replace(
-                settings, report=monitor, preliminary=preliminary, is_watched=observer is not None
-            )
+            settings = replace(settings, report=monitor, is_watched=observer is not None)
             solution = solver._solve(problem, self._model, start, settings)
         if isinstance(function := solution.function, LinearFunction):
             coef, intercept = problem.group.broadcast((function.coef, function.intercept))
@@ -283,14 +283,22 @@ class Fitter:
             return math.inf if tolerance is None else copy.copy(tolerance)
         if math.isnan(self._auto_tolerance):
             self._configure(self.data.problem(1.0, gamma))  # Refuse before the ordinary fit.
-            try:
-                unbounded = self.data.problem(math.inf, 0.0)
-                solution, history = self._run(unbounded, self._last, None, preliminary=True)
-            except Infeasible as proof:
-                raise self._worded(proof, math.inf, auto=False) from None
-            self._ordinary = replace(solution, preliminary=True), history
-            self._read_errors(solution.function)
+            self._fit_ordinary(needs_proof=gamma == 0)
+            is_result = self._worst_error <= self._auto_tolerance
+            if is_result and self._ordinary and not self._ordinary[0].n_iter:  # It has no proof.
+                self._fit_ordinary(needs_proof=True)
         return self._auto_tolerance
+
+    def _fit_ordinary(self, *, needs_proof: bool) -> None:
+        try:
+            unbounded = self.data.problem(math.inf, 0.0)
+            solution, history = self._run(
+                unbounded, self._last, None, preliminary=True, needs_proof=needs_proof
+            )
+        except Infeasible as proof:
+            raise self._worded(proof, math.inf, auto=False) from None
+        self._ordinary = replace(solution, preliminary=True), history
+        self._read_errors(solution.function)
 
     def _just_feasible(self, tolerance: Request) -> Tolerance:
         if self._smallest is None:

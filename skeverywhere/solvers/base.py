@@ -39,6 +39,7 @@ class Settings:
     seed: int
     report: Report = ignore_report
     preliminary: bool = False  # This is the ordinary fit behind tolerance="auto".
+    needs_proof: bool = True  # If not, a solver may leave out a lower bound that it could give.
     is_watched: bool = False  # A user's callback follows the iterations.
 
 

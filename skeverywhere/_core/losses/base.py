@@ -21,6 +21,13 @@ def row_sum(values: Tensor) -> Tensor:
     return values if values.shape[1] == 1 else values.sum(dim=1, keepdim=True)
 
 
+def row_max(values: Tensor) -> Tensor:
+    """Return each row's largest entry, as a column."""
+    if values.shape[1] == 2:
+        return values[:, :1].maximum(values[:, 1:])
+    return values.amax(dim=1, keepdim=True)
+
+
 class RowLoss(ABC):
     """A loss ℓ(z, target) of each row, and the error that a user's tolerance refers to."""
 
@@ -158,7 +165,7 @@ class PolyhedralLoss(RowLoss):
         return self.linear(z, target)
 
     def value(self, z: Tensor, target: Tensor) -> Tensor:
-        return self.pieces(z, target).amax(dim=1)
+        return row_max(self.pieces(z, target)).squeeze(1)
 
     def steepness(self, z: Tensor, target: Tensor) -> Tensor:
         pieces = self.pieces(z, target)

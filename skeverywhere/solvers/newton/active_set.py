@@ -7,6 +7,7 @@ start for the solve on all rows, which proves its own bound.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import daqp
@@ -49,7 +50,13 @@ def _is_quadratic_program(program: Program, theta: Tensor) -> bool:
     gammas, settings = [part.envelope.gamma for part in program.parts], program.settings
     is_soft = any(0 < gamma < math.inf for gamma in gammas)
     is_small = len(theta) <= (settings.most_soft_qp_size if is_soft else settings.most_qp_size)
-    return theta.shape[1] == 1 and is_small and any(gammas) and all(map(suits, program.parts))
+    return (
+        theta.shape[1] == 1
+        and is_small
+        and any(gammas)
+        and program.has_smooth_cost
+        and all(map(suits, program.parts))
+    )
 
 
 @np.errstate(all="ignore")  # A step that overflows is dropped.
@@ -64,7 +71,12 @@ def solve_quadratic_program(
     settings, outputs = program.settings, program.outputs(theta)
     # In these units the smooth part has a curvature near 1, and the outputs a spread of 1.
     length, unit = program.scales.spread, program.scales.unit
-    smooth = program.without_bounds(theta, outputs)
+    costs = [
+        p._replace(envelope=replace(p.envelope, gamma=0.0))
+        for p in program.parts
+        if p.envelope.cost
+    ]
+    smooth = replace(program, parts=costs).at(theta, [None] * len(costs), outputs)
     hessian = system.smooth_part(smooth).numpy(force=True) * (length**2 / unit)
     gradient = smooth.gradient().numpy(force=True)[:, 0] * (length / unit)
     cost = _Quadratic(smooth.progress.primal / unit, gradient, hessian)

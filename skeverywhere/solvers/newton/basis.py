@@ -227,13 +227,13 @@ class _Stack(NamedTuple):
         scale = self.column_scale(deviation)
         return self._basis(deviation, scale, _reciprocal(scale))
 
-    @np.errstate(all="ignore")  # `column_scale` words an overflow.
     def whiten(self) -> Basis:
         size = len(self.mean)
         gram = self.mean.new_zeros(size, size)
         for block, _ in self._blocks():
             rows = block.numpy()  # NumPy sees that the product is symmetric, and does half of it.
-            gram += torch.from_numpy(rows.T @ rows)
+            with np.errstate(all="ignore"):  # `column_scale` words an overflow.
+                gram += torch.from_numpy(rows.T @ rows)
         gram = self.group.sum(gram)
         deviation = gram.diagonal().sqrt()
         scale = self.column_scale(deviation)

@@ -113,7 +113,9 @@ class StreamedDesign(ImplicitDesign):
             yield block, rows if self._origin is None else rows - self._origin
 
     def _times(self, coef: Tensor) -> Tensor:
-        outputs = coef.new_empty(self.n_rows, coef.shape[1])
+        outputs = coef.new_zeros(self.n_rows, coef.shape[1])
+        if self._data.is_cpu and not coef.any():  # As at a cold start. A GPU would have to wait.
+            return outputs
         for block, rows in self._blocks():
             outputs[block] = rows @ coef
         return outputs

@@ -17,7 +17,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from skeverywhere._core.losses.base import Curvature, PolyhedralLoss, RowLoss, SmoothLoss, row_sum
+from skeverywhere._core.losses.base import (
+    Curvature,
+    PolyhedralLoss,
+    RowLoss,
+    SmoothLoss,
+    row_max,
+    row_sum,
+)
 from skeverywhere._core.rows import blocks
 
 
@@ -225,7 +232,7 @@ class PolyhedralEnvelope(Envelope):
 
     def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
         pieces = self.loss.pieces(z, self.target)
-        largest = (pieces == pieces.amax(dim=1, keepdim=True)).to(z.dtype)
+        largest = (pieces == row_max(pieces)).to(z.dtype)
         return largest * multipliers / row_sum(largest)
 
 
@@ -236,7 +243,7 @@ def project_on_capped_simplex(values: Tensor, cap: float) -> tuple[Tensor, Tenso
     if values.shape[1] == 1 or math.isinf(cap):
         return projected.clamp_(max=cap), capped
     # Measured from the largest entry, so that a ρ of 1e12 cancels nothing.
-    values = (values - values.amax(dim=1, keepdim=True)).clamp_(min=-cap)
+    values = (values - row_max(values)).clamp_(min=-cap)
     level = torch.full_like(values[:, :1], -cap)
     for _ in range(values.shape[1] - 1):  # Michelot's method: each round drops a piece, or is done.
         above = (values > level).to(values.dtype)
@@ -252,7 +259,7 @@ class PolyhedralPoint(Point):
     def __init__(self, envelope: PolyhedralEnvelope, z: Tensor, dual: DualState) -> None:
         self.envelope, self.z, self.dual = envelope, z, dual
         self._pieces = envelope.loss.pieces(z, envelope.target)
-        self.loss = self._pieces.amax(dim=1, keepdim=True)
+        self.loss = row_max(self._pieces)
         self.multipliers, self._capped = project_on_capped_simplex(
             dual.offset.add(self._pieces, alpha=dual.rho), envelope.gamma
         )

@@ -133,13 +133,9 @@ class Program:
 
     def objective(self, theta: Tensor, outputs: list[Tensor]) -> float:
         """Return the objective, without the hard constraints."""
-        return self.without_bounds(theta, outputs).progress.primal
-
-    def without_bounds(self, theta: Tensor, outputs: list[Tensor]) -> "Iterate":
-        """Return the iterate at which every multiplier stays zero."""
         zero = theta.new_zeros(1, 1)
         idle = [DualState(zero, 0.0, zero) if part.envelope.gamma else None for part in self.parts]
-        return self.at(theta, idle, outputs)
+        return self.at(theta, idle, outputs).progress.primal
 
     def noise(self, theta: Tensor) -> float:
         """Return a generous size for the rounding errors in the outputs."""

@@ -34,6 +34,7 @@ from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.screening import head_start
 from skeverywhere.solvers.newton.settings import NewtonSettings
 from skeverywhere.solvers.newton.straightening import straighten
+from skeverywhere.solvers.newton.systems import DirectSystem, System
 
 ADVICE = {
     Ending.CERTIFIED: None,
@@ -112,6 +113,10 @@ def _solve_in(
 
     hard = any(term.hard for term in problem.terms.values())
     system = cache.system(program)
+    if not settings.needs_proof and start is None and _is_easy_least_squares(program, system):
+        first = program.at(cache.parameters(None), [None] * len(program.parts))
+        theta = first.theta + system.solve(first, first.gradient()).theta
+        return Solution(cache.function(theta), {}, n_iter=0, cache=cache)
 
     def first_iterate() -> Start:
         guess = _first_guess(program, cache, start, slopes)
@@ -159,6 +164,15 @@ def _solve_in(
     return Solution(
         function, multipliers, n_iter, bound, advice, lacks_room=lacks_room, cache=cache
     )
+
+
+def _is_easy_least_squares(program: Program, system: System) -> bool:
+    """Say whether one full Newton step is sure to solve it."""
+    is_free = all(
+        part.envelope.loss.quadratic and not part.envelope.gamma for part in program.parts
+    )
+    is_tame = program.basis.condition < program.settings.streamed_condition
+    return is_free and is_tame and len(program.designs) == 1 and isinstance(system, DirectSystem)
 
 
 def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:

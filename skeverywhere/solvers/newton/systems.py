@@ -134,9 +134,12 @@ class DirectSystem:
         self._by_term: dict[tuple[Design, RowLoss, Key], LazyHessian] = {}
         self.hessians = []
         for part in program.parts:  # Along a path, most rows keep their curvature.
-            term = (program.designs[part.source], part.envelope.loss, part.key)
+            term = self._term(part)
             self._by_term[term] = known.get(term) or self._lazy_hessian(part)
             self.hessians.append(self._by_term[term])
+
+    def _term(self, part: Part) -> tuple[Design, RowLoss, Key]:
+        return self._program.designs[part.source], part.envelope.loss, part.key
 
     def _lazy_hessian(self, part: Part) -> LazyHessian:
         envelope, design = part.envelope, self._program.designs[part.source]
@@ -153,9 +156,9 @@ class DirectSystem:
 
     def _smooth_rows(self, iterate: Iterate) -> Tensor:
         hessian = torch.zeros_like(self._penalty)
-        for point, lazy in zip(iterate.points, self.hessians, strict=True):
+        for part, point in zip(iterate.program.parts, iterate.points, strict=True):
             if (curvature := point.curvature()) is not None:
-                hessian += lazy.update(curvature)
+                hessian += self._by_term[self._term(part)].update(curvature)
         return hessian
 
     def solve_exactly_next(self) -> None:
