@@ -201,6 +201,18 @@ def test_counts_of_zero_that_a_model_can_set_apart(seed):
     assert judge(lopsided_case(seed)).startswith("optimal")
 
 
+@pytest.mark.filterwarnings("ignore:The columns are collinear")
+@pytest.mark.parametrize("loss", ["poisson", "gamma"])
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e13])
+def test_no_positive_bound_where_a_model_fits_every_amount(loss, size):
+    for seed in range(50):
+        rng = np.random.default_rng(seed)
+        X, y = rng.standard_normal((10, 15)), size * np.exp(0.2 * rng.standard_normal(10))
+        model = PointwiseConstrainedRegressor(size / 10 if seed % 2 else None, loss=loss, alpha=0)
+        certificate = model.fit(X, y).certificate_
+        assert (certificate.status, certificate.dual) == ("optimal", 0)
+
+
 def test_a_huge_gamma_that_clarabel_confirms_on_some_machines_only():
     assert judge(random_case(181)).startswith("optimal")
 

@@ -73,6 +73,8 @@ class Deviance(Lopsided, SmoothLoss):
         rise = (self._sign * change).maximum(-curvature)
         relative = rise / curvature.clamp(min=torch.finfo(z.dtype).tiny)
         drop = torch.special.xlog1py(curvature + rise, relative).sub_(rise)
+        # The rounding of log y stays in the loss less this gap, even where the slope falls to 0.
+        drop.addcmul_(rise.abs(), z.abs().add_(1), value=RESOLUTION)
         return self._sign * rise, drop.addcmul_(rise, beyond, value=self._sign)
 
     def _edge(self, tolerance: Tensor, target: Tensor) -> Tensor:
