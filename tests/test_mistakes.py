@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 from scipy import sparse
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
@@ -73,6 +74,15 @@ def test_a_search_over_gamma_without_a_bound(tolerance):
         sk.PointwiseConstrainedRegressorCV(tolerance, gammas=[0, 1], cv=2).fit(X, y)
     with pytest.warns(UserWarning, match="gamma changes nothing"):
         sk.gamma_path(Regressor(tolerance), X, y, [0, 1])
+    with pytest.warns(UserWarning, match="gamma changes nothing"):
+        GridSearchCV(Regressor(tolerance), {"gamma": [0, 1]}, cv=2).fit(X, y)
+
+
+def test_searches_that_give_gamma_a_bound_or_do_not_vary_it_are_quiet():
+    search = GridSearchCV(Regressor(None), {"tolerance": [None, 1.0], "gamma": [0, 1]}, cv=2)
+    assert np.isfinite(search.fit(X, y).cv_results_["mean_test_score"]).all()
+    single = sk.PointwiseConstrainedRegressorCV(None, gammas=[2], cv=2).fit(X, y)
+    assert single.best_estimator_.gamma == 2
 
 
 @pytest.mark.parametrize("kernel", [RBF() + WhiteKernel(), 2 * (WhiteKernel() + RBF())], ids=str)

@@ -6,6 +6,7 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator
 
 from skeverywhere._core.parameters import Configurable
+from skeverywhere._estimators.validation import warn_if_no_bound
 
 _CLASS_BEHIND = {
     "mlp": "MLP()",
@@ -21,6 +22,7 @@ _CLASS_BEHIND = {
 class NestedParameters(Configurable):
     """Makes `constraints__name` and `constraints__name__gamma` parameters, as a search needs."""
 
+    tolerance: Any
     constraints: Any
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -58,6 +60,8 @@ class NestedParameters(Configurable):
             The estimator.
         """
         super().set_params(**{key: value for key, value in params.items() if "__" not in key})
+        if "gamma" in params and "tolerance" not in params:  # All that is seen of a grid search.
+            warn_if_no_bound(self.tolerance)
         # Shorter keys first, so that an object is replaced before its parameters are set.
         for key in sorted((key for key in params if "__" in key), key=lambda k: k.count("__")):
             owner, _, rest = key.partition("__")

@@ -1,7 +1,9 @@
 """Checks of an estimator's parameters."""
 
 import copy
+import math
 import secrets
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -67,6 +69,17 @@ def check_bound(tolerance: Any, gamma: Any) -> None:
         raise ValueError(
             "tolerance must be a number, 'auto', 'smallest', None, Relative(...), {class: number}, "
             f"or a function (X, y) -> one number per row; got {tolerance!r:.60}."
+        )
+
+
+def warn_if_no_bound(tolerance: Any) -> None:
+    """Warn a caller who varies gamma where it has nothing to act on."""
+    if tolerance is None or (isinstance(tolerance, Real) and tolerance == math.inf):
+        warnings.warn(
+            f"With tolerance={tolerance} there is no error bound, so gamma changes nothing. Give a "
+            "tolerance, or tune a constraint's own gamma in GridSearchCV, as "
+            "constraints__name__gamma.",
+            stacklevel=4,
         )
 
 

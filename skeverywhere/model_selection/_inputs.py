@@ -1,8 +1,6 @@
 """What the paths, the searches and `smallest_tolerance` ask of their arguments."""
 
-import warnings
 from collections.abc import Iterable
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +14,7 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.unwrap import locate
-from skeverywhere._estimators.validation import required_targets
+from skeverywhere._estimators.validation import required_targets, warn_if_no_bound
 from skeverywhere._fitting.fitter import Fitter
 from skeverywhere._fitting.inputs import check_weights
 
@@ -85,13 +83,6 @@ def check_grid(name: str, values: Any) -> list[Any]:
 def check_gammas(gammas: Any, tolerance: Any) -> np.ndarray:
     grid = check_grid("gammas", gammas)
     values = np.array([check_number("Each of gammas", gamma, infinite=True) for gamma in grid])
-    if len(grid) > 1 and (
-        tolerance is None or (isinstance(tolerance, Real) and tolerance == np.inf)
-    ):
-        warnings.warn(
-            f"With tolerance={tolerance} there is no error bound, so gamma changes nothing. Give a "
-            "tolerance, or tune a constraint's own gamma in GridSearchCV, as "
-            "constraints__name__gamma.",
-            stacklevel=3,
-        )
+    if len(grid) > 1:
+        warn_if_no_bound(tolerance)
     return values

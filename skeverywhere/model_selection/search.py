@@ -79,7 +79,8 @@ class GammaSearch(BasePointwiseConstrained):
                     "there, or the scorer returned NaN. Add a finite gamma, or change scoring."
                 )
             self.gamma_, self.best_score_, self.cv_results_ = gamma, score, results
-            self.best_estimator_ = plain.set_params(gamma=gamma)._publish(result)
+            plain.gamma = gamma
+            self.best_estimator_ = plain._publish(result)
             self._publish(result)
         return self
 
@@ -109,7 +110,8 @@ def _score_split(
     points = [(estimator.tolerance, gamma) for gamma in gammas[order].tolist()]
     for index, result in zip(order, fitter.path(points, reproducible=True), strict=True):
         if isinstance(result, Result):
-            fitted = copy.copy(estimator).set_params(gamma=result.gamma)._publish(result)
+            fitted = copy.copy(estimator)._publish(result)
+            fitted.gamma = result.gamma
             scores[index] = scorer(fitted, test.X, test.y, **weights)
     return scores
 
