@@ -6,7 +6,7 @@ from sklearn.datasets import load_diabetes, make_classification
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from skeverywhere import (
     PointwiseConstrainedClassifier,
@@ -107,6 +107,16 @@ def test_the_preprocessor_is_fitted_once():
 
     gamma_path(PointwiseConstrainedRegressor(preprocessor=Counted()), X, y, [0, 1, 2])
     assert fits == [len(X)]
+
+
+def test_more_points_do_not_transform_the_rows_again():
+    def n_transforms(gammas):
+        calls = []
+        preprocessor = FunctionTransformer(lambda X: calls.append(len(X)) or X)
+        gamma_path(PointwiseConstrainedRegressor(preprocessor=preprocessor), X, y, gammas)
+        return len(calls)
+
+    assert n_transforms([1, 2, 3, 4]) == n_transforms([1]) > 0
 
 
 @pytest.mark.parametrize(

@@ -70,14 +70,13 @@ class Predictor:
     @torch_defaults()
     def measure(self, X: Table, y: Table = None, constraint: str | None = None) -> Measures:
         """Measure rows against a constraint, or by default against the error bound."""
-        terms = self._terms(self._sample(X, y), constraint)
+        terms = self._terms(self.sample(X, y), constraint)
         return self._measures(terms, output_cache(self.function))
 
     @torch_defaults()
-    def measure_with_losses(self, X: Table, y: Table) -> tuple[Measures, np.ndarray]:
+    def measure_with_losses(self, sample: Sample) -> tuple[Measures, np.ndarray]:
         """Add each row's loss, which counts both sides even where the bound sees one."""
-        sample, outputs = self._sample(X, y), output_cache(self.function)
-        term = sample.term(self.task.loss)
+        term, outputs = sample.term(self.task.loss), output_cache(self.function)
         losses = term.loss.value(term.combine(outputs), term.target).numpy()
         return self._measures(self._terms(sample, None), outputs), losses
 
@@ -91,7 +90,9 @@ class Predictor:
             worst = (error - tolerance).argmax(axis=0), np.arange(error.shape[1])
         return Measures(error[worst], tolerance[worst])
 
-    def _sample(self, X: Table, y: Table) -> Sample:
+    @torch_defaults()
+    def sample(self, X: Table, y: Table) -> Sample:
+        """Check and encode raw rows. They then serve every fit on one path."""
         X, group = self.encoder.raw(X), Group()
         rows, targets = self.encoder(X), None if y is None else self.task.check(unwrap_tensor(y))
         if targets is not None:

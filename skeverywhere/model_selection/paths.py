@@ -12,7 +12,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from skeverywhere._core.checks import check_count
 from skeverywhere._estimators.validation import check_bound
 from skeverywhere._fitting.fitter import Point
-from skeverywhere._fitting.result import Result
+from skeverywhere._fitting.result import Measures
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.metrics._rows import check_fraction, row_weights, tail_mean, weighted_mean
 from skeverywhere.model_selection._inputs import (
@@ -220,7 +220,7 @@ def _walk(
 ) -> list[dict[str, Any]]:
     parts = [data] if split is None else [data.take(rows) for rows in split]
     fitter, test = make_fitter(estimator, *parts)
-    records = []
+    records, sample = [], None
     for (tolerance, gamma), fit in zip(points, fitter.path(points), strict=True):
         record: dict[str, Any] = {
             "tolerance": tolerance,
@@ -234,8 +234,9 @@ def _walk(
         if isinstance(fit, InfeasibleToleranceError):
             record["smallest_tolerance"] = fit.smallest_tolerance
         else:
+            sample = sample or fit.sample(test.X, test.y)
             record.update(
-                _measures(fit, test, fraction),
+                _measures(*fit.measure_with_losses(sample), test.sample_weight, fraction),
                 tolerance=tolerance if np.ndim(fit.tolerance) else fit.tolerance,
                 status=fit.certificate.status,
                 feasible=fit.certificate.feasible,
@@ -251,9 +252,10 @@ def _walk(
     return records
 
 
-def _measures(fit: Result, data: Data, fraction: float) -> dict[str, float]:
-    measures, loss = fit.measure_with_losses(data.X, data.y)
-    error, weight = measures.error, data.sample_weight
+def _measures(
+    measures: Measures, loss: np.ndarray, weight: np.ndarray | None, fraction: float
+) -> dict[str, float]:
+    error = measures.error
     return {
         "mean_loss": weighted_mean(loss, weight),
         "tail_loss": tail_mean(loss, fraction, weight),
