@@ -14,6 +14,8 @@ from skeverywhere import LinearConstraint, Shift
 from skeverywhere import PointwiseConstrainedClassifier as Classifier
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
 from skeverywhere._core.group import Group
+from skeverywhere.solvers.newton.settings import NewtonSettings
+from skeverywhere.solvers.newton.solver import Newton
 from skeverywhere.solvers.newton.termination import Termination
 from tests.test_import_order import TREES, own_imports
 
@@ -242,7 +244,7 @@ def test_a_termination_check_changes_nothing_that_it_reads(model, target, monkey
         return first
 
     monkeypatch.setattr(Termination, "after", watched)
-    model.fit(X, target)
+    model.set_params(solver=Newton(NewtonSettings(max_qp_rounds=0))).fit(X, target)
     assert set(findings) == {False, True}
 
 

@@ -95,6 +95,25 @@ def test_a_quadratic_program_takes_one_step_after_the_active_set_method(paramete
     assert estimator.n_iter_ == len(estimator.history_["gap"]) == 2 < expected.n_iter_
 
 
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"tolerance": 1.5},
+        {"tolerance": 1.5, "gamma": 100.0},
+        {"tolerance": 2.5, "gamma": np.inf},
+        {"tolerance": lambda X, y: np.where(y > 0, 1.0, np.inf)},
+        {"tolerance": 1.5, "constraints": {"a": Invariance(Shift(0, 1.0), 0.01)}},
+    ],
+)
+def test_two_classes_take_fewer_steps_after_the_active_set_method(parameters, is_weighted):
+    estimator, X, y = make(3000, 3, n_classes=2, **parameters)
+    weight = np.arange(len(y)) % 4 if is_weighted else None
+    expected = with_settings(clone(estimator), max_qp_rounds=0).fit(X, y, weight)
+    assert_same_optimum(estimator.fit(X, y, weight), expected)
+    assert estimator.n_iter_ < expected.n_iter_
+
+
 @pytest.mark.parametrize("gamma", [3.0, np.inf])
 def test_equal_rows_and_equal_steps_get_equal_multipliers(gamma):
     estimator, X, y = make(200, 3, tolerance=None, gamma=gamma)

@@ -129,7 +129,7 @@ def synchronizations(device):
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
             self.n_calls += function.__name__ != "__get__"
-            self.n_waits += function.__name__ in self.waits
+            self.n_waits += function.__name__ in self.waits or "force" in (kwargs or {})
             return function(*args, **kwargs or {})
 
     def counted(*arguments, minimize=solver.minimize):

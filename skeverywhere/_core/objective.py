@@ -14,7 +14,7 @@ def violation(error: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
     """Return max(0, error − tolerance). An error that is NaN has not been shown to be small."""
     violated = ~(error <= tolerance) & (tolerance < math.inf)
     excess = np.subtract(error, tolerance, out=np.zeros(len(error)), where=violated)
-    return np.nan_to_num(excess, copy=False, nan=math.inf, posinf=math.inf)
+    return np.fmin(excess, math.inf, out=excess)
 
 
 def violations(term: Term, outputs: Outputs) -> np.ndarray:

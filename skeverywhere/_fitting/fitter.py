@@ -270,7 +270,7 @@ class Fitter:
         with Monitor(title, self._shows_solver and problem.group.rank == 0, observer) as monitor:
             settings = replace(settings, report=monitor, is_watched=observer is not None)
             solution = solver._solve(problem, self._model, start, settings)
-        if isinstance(function := solution.function, LinearFunction):
+        if problem.group.size > 1 and isinstance(function := solution.function, LinearFunction):
             coef, intercept = problem.group.broadcast((function.coef, function.intercept))
             solution = replace(solution, function=replace(function, coef=coef, intercept=intercept))
         return solution, monitor.history()
@@ -319,7 +319,11 @@ class Fitter:
             shards = group.gather((errors, np.ones(len(errors)) if weights is None else weights))
             errors, weights = map(np.concatenate, zip(*shards, strict=True))
         level = self.spec.tolerance_quantile
-        quantile = float(np.quantile(errors, level, weights=weights, method="inverted_cdf"))
+        if weights is None:  # The same, without the overhead that would show in a small fit.
+            rank = max(math.ceil(level * len(errors)) - 1, 0)
+            quantile = float(np.partition(errors, rank)[rank])
+        else:
+            quantile = float(np.quantile(errors, level, weights=weights, method="inverted_cdf"))
         # Even a perfect fit leaves rounding errors, and large columns may cancel in a prediction.
         size = 1e3 * term.target.abs().max().item()
         if isinstance(ordinary, LinearFunction):

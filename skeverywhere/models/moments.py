@@ -1,4 +1,4 @@
-"""Weighted means and variances of columns, without a copy of the rows."""
+"""Weighted sums over the rows of each column, without a copy of the rows."""
 
 import numpy as np
 import torch
@@ -6,46 +6,55 @@ from scipy import sparse
 from torch import Tensor
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import CPU, Rows, blocks
+from skeverywhere._core.rows import CPU, Rows, as_tensor, blocks
 
 
-def column_means(rows: Rows, weight: Tensor, group: Group) -> Tensor:
-    """Return the weighted mean of each column. A constant column's mean is exact."""
-    first = group.gather(rows.take(slice(1), CPU)[0])[0]
-    if sparse.issparse(rows.data):
-        mean = group.sum(torch.from_numpy(rows.data.T @ weight.numpy()))
-        return torch.where((mean - first).abs() <= 1e-12 * first.abs(), first, mean)
-    shift = torch.zeros_like(first)
-    for block in blocks(len(rows), len(first)):
-        shift += weight[block].contiguous() @ (rows.take(block, CPU) - first)
-    return first + group.sum(shift)
-
-
-def centered_product(rows: Rows, center: Tensor, values: Tensor) -> Tensor:
+def centered_product(
+    rows: Rows, center: np.ndarray, values: Tensor, deviation: np.ndarray
+) -> np.ndarray:
     """Return (rows − center)ᵀ·values, for values of shape (n_rows, n_outputs)."""
+    correction = np.outer(center, values.numpy().sum(axis=0))
     if sparse.issparse(rows.data):
-        return torch.from_numpy(rows.data.T @ values.numpy()) - torch.outer(center, values.sum(0))
+        return rows.data.T @ values.numpy() - correction
+    # Centring after the product is cheaper, but cancels where a column has an offset.
+    is_far = (np.abs(center) > 4 * deviation).any()
     product = values.new_zeros(len(center), values.shape[1])
     for block in blocks(len(rows), len(center)):
-        product.addmm_((rows.take(block, CPU) - center).T, values[block])
-    return product
+        part = as_tensor(rows.data[block] - center) if is_far else rows.take(block, CPU)
+        product.addmm_(part.T, values[block])
+    return product.numpy() if is_far else product.numpy() - correction
 
 
+@np.errstate(all="ignore")  # The variances word an overflow.
+def column_means(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
+    """Return the weighted mean of each column. A constant column's mean is exact."""
+    data, shares = rows.data, weight.contiguous().numpy()
+    first = group.gather(rows.take(slice(1), CPU).numpy()[0])[0]
+    if sparse.issparse(data):
+        mean = _summed(data.T @ shares, group)
+        return np.where(np.abs(mean - first) <= 1e-12 * np.abs(first), first, mean)
+    shifts = [shares[block] @ (data[block] - first) for block in blocks(*data.shape)]
+    return first + _summed(np.sum(shifts, axis=0), group)
+
+
+@np.errstate(all="ignore")
 def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray, np.ndarray]:
     """Return the weighted mean and variance of each column."""
-    mean = column_means(rows, weight, group)
-    if sparse.issparse(rows.data):
-        deviations, present = rows.data.copy(), rows.data.copy()
-        deviations.data = np.square(deviations.data - mean.numpy()[deviations.indices])
+    data, shares, mean = rows.data, weight.contiguous().numpy(), column_means(rows, weight, group)
+    if sparse.issparse(data):
+        deviations, present = data.copy(), data.copy()
+        deviations.data = np.square(deviations.data - mean[deviations.indices])
         present.data[:] = 1
-        absent = np.maximum(weight.sum().item() - present.T @ weight.numpy(), 0)
+        absent = np.maximum(shares.sum() - present.T @ shares, 0)
         absent[np.bincount(present.indices, minlength=len(mean)) == len(rows)] = 0
-        variance = torch.from_numpy(deviations.T @ weight.numpy() + absent * mean.numpy() ** 2)
+        variance = deviations.T @ shares + absent * mean**2
     else:
-        variance = torch.zeros_like(mean)
-        for block in blocks(len(rows), len(mean)):
-            variance += weight[block].contiguous() @ (rows.take(block, CPU) - mean).square_()
-    variance = group.sum(variance)
-    if not variance.isfinite().all():
+        variance = sum(shares[block] @ (data[block] - mean) ** 2 for block in blocks(*data.shape))
+    variance = _summed(variance, group)
+    if not np.isfinite(variance).all():
         raise ValueError("X has values too large to square in float64. Scale the columns.")
-    return mean.numpy(), variance.numpy()
+    return mean, variance
+
+
+def _summed(values: np.ndarray, group: Group) -> np.ndarray:
+    return group.sum(torch.from_numpy(values)).numpy()

@@ -24,6 +24,8 @@ def select_device(
     requested: str | torch.device, solver: Solver, problem: Problem, model: Model
 ) -> torch.device:
     """Return the device to fit on: with "auto", the accelerator if this fit can use it."""
+    if requested == "cpu":
+        return CPU
     if requested == "auto":
         found = torch.accelerator.current_accelerator(check_available=True)
         if found is None or _objection(found, solver, problem, model) or not _works(found):

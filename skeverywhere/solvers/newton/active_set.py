@@ -1,13 +1,13 @@
 """A head start for quadratic programs, from DAQP's active-set method on the rows near their bounds.
 
 Squared error under hard linear bounds is such a program. So is a soft bound on it, which charges
-gamma·(2·t·e + e²) for an error that exceeds t by e. Each row that is not near is taken to stay on
-its side, and joins the near ones if it does not. Nothing here is trusted: the result is only a
-start for the solve on all rows, which proves its own bound.
+gamma·(2·t·e + e²) for an error that exceeds t by e. The log loss of two classes is a sequence of
+them. Each row that is not near is taken to stay on its side, and joins the near ones if it does
+not. Nothing here is trusted: the result is only a start for the solve on all rows, which proves its
+own bound.
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import daqp
@@ -17,12 +17,12 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from skeverywhere._core.losses.base import PolyhedralLoss
+from skeverywhere._core.losses.logits import BinaryLogLoss
 from skeverywhere._core.losses.residual import SquaredError
-from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.inequalities import LARGEST_MARGIN, Inequalities
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.schedule import Start
-from skeverywhere.solvers.newton.systems import DirectSystem, System
+from skeverywhere.solvers.newton.systems import DirectSystem
 
 SOFT = 8  # DAQP's flag for an inequality that may fail, at a price.
 ACCURACY = 1e-13  # By which DAQP's inequalities may fail, in spreads of the target.
@@ -39,13 +39,13 @@ class _Quadratic(NamedTuple):
         return self.gradient + self.hessian @ step
 
 
-def _is_quadratic_program(program: Program, theta: Tensor) -> bool:
+def _suits(program: Program, theta: Tensor) -> bool:
     def suits(part: Part) -> bool:
         envelope = part.envelope
         if math.isinf(envelope.gamma):
             return isinstance(envelope.loss, PolyhedralLoss)
         has_kink = not envelope.gamma or bool(envelope.threshold.min() > 0)
-        return type(envelope.loss) is SquaredError and has_kink
+        return type(envelope.loss) in (SquaredError, BinaryLogLoss) and has_kink
 
     gammas, settings = [part.envelope.gamma for part in program.parts], program.settings
     is_soft = any(0 < gamma < math.inf for gamma in gammas)
@@ -59,28 +59,40 @@ def _is_quadratic_program(program: Program, theta: Tensor) -> bool:
     )
 
 
-@np.errstate(all="ignore")  # A step that overflows is dropped.
-def solve_quadratic_program(
-    program: Program, system: System, theta: Tensor, tol: float
+def active_set_start(
+    program: Program, system: DirectSystem, theta: Tensor, tol: float
 ) -> Start | None:
     """Return the solution, or None for another kind of program, or if a few rounds found none."""
-    is_local = isinstance(system, DirectSystem) and program.group.size == 1
-    if not (is_local and _is_quadratic_program(program, theta)):
+    if not _suits(program, theta):
         return None
-    assert isinstance(system, DirectSystem)
-    settings, outputs = program.settings, program.outputs(theta)
+    settings = program.settings
+    if not any(isinstance(part.envelope.loss, BinaryLogLoss) for part in program.parts):
+        return _solve_quadratic_program(program, system, theta, program.outputs(theta), tol)
+    if not program.basis.is_tame or program.designs[0].n_rows >= settings.fewest_screened_rows:
+        return None
+    outputs, is_step = program.outputs(theta), False
+    for _ in range(settings.max_expansions):
+        if (start := _solve_quadratic_program(program, system, theta, outputs, tol)) is None:
+            break
+        is_step |= start.is_step
+        if (start.theta - theta).norm() < settings.last_expansion_step:
+            return start._replace(is_step=is_step, is_inside=False)
+        theta, outputs = start.theta, start.outputs or []
+    return None
+
+
+@np.errstate(all="ignore")  # A step that overflows is dropped.
+def _solve_quadratic_program(
+    program: Program, system: DirectSystem, theta: Tensor, outputs: list[Tensor], tol: float
+) -> Start | None:
+    settings = program.settings
     # In these units the smooth part has a curvature near 1, and the outputs a spread of 1.
     length, unit = program.scales.spread, program.scales.unit
-    costs = [
-        p._replace(envelope=replace(p.envelope, gamma=0.0))
-        for p in program.parts
-        if p.envelope.cost
-    ]
-    smooth = replace(program, parts=costs).at(theta, [None] * len(costs), outputs)
-    hessian = system.smooth_part(smooth).numpy(force=True) * (length**2 / unit)
-    gradient = smooth.gradient().numpy(force=True)[:, 0] * (length / unit)
-    cost = _Quadratic(smooth.progress.primal / unit, gradient, hessian)
-    del smooth
+    model = system.cost_model(theta, outputs)
+    value, gradient = (each.numpy(force=True) for each in model.expand(theta))
+    hessian = model.hessian.numpy(force=True) * (length**2 / unit)
+    cost = _Quadratic(value.item() / unit, gradient[:, 0] * (length / unit), hessian)
+    charged = cost._replace(gradient=cost.gradient.copy(), hessian=hessian.copy())
     count = 2 * len(theta) + settings.near_qp_rows
     by_part = [
         Inequalities(part, program, outputs[part.source], count) if part.envelope.gamma else None
@@ -88,7 +100,9 @@ def solve_quadratic_program(
     ]
     bounds, anchor = [each for each in by_part if each], np.zeros(len(theta))
     for _ in range(settings.max_qp_rounds):
-        if (step := _solve_near(cost, bounds, settings.margin_share * tol)) is None:
+        for each in bounds:
+            each.charge(charged.gradient, charged.hessian)
+        if (step := _solve_near(cost, charged, bounds, settings.margin_share * tol)) is None:
             return None
         direction = torch.from_numpy(length * step[:, None]).to(theta.device)
         moved = [dz.add_(z) for z, dz in zip(outputs, program.changes(direction), strict=True)]
@@ -111,17 +125,14 @@ def solve_quadratic_program(
     return None
 
 
-def _solve_near(cost: _Quadratic, bounds: list[Inequalities], gap: float) -> np.ndarray | None:
+def _solve_near(
+    cost: _Quadratic, charged: _Quadratic, bounds: list[Inequalities], gap: float
+) -> np.ndarray | None:
     """Return the best step if the other rows keep their sides, and set the prices.
 
     It stays inside the bounds, by a margin that costs about the relative `gap`.
     """
-    _, gradient, hessian = cost
-    for each in bounds:
-        for block in blocks(len(each.failing), len(gradient)):
-            rows, first, price, curvature = each.table(each.failing[block])
-            hessian = hessian + rows.T @ (curvature[:, None] * rows)
-            gradient = gradient + (price + curvature * first) @ rows
+    _, gradient, hessian = charged
     tables = [each.table(each.near) for each in bounds]
     rows, first, price, curvature = map(np.concatenate, zip(*tables, strict=True))
     is_soft, model = curvature > 0, daqp.Model()

@@ -118,7 +118,7 @@ def _certified_as_it_is(
     """Try the lower bound at the start's own multipliers, with no Newton step."""
     duals = [None if mu is None else DualState(mu, 0.0, mu) for mu in start.multipliers]
     iterate = program.at(start.theta, duals, start.outputs)
-    proof, progress = lower_bound(iterate, Line.still(iterate)), iterate.progress
+    proof, progress = lower_bound(iterate), iterate.progress
     if (
         proof.multipliers is None
         or not progress.primal - proof.bound <= 0.9 * tol * progress.primal

@@ -55,7 +55,7 @@ class Basis:
     intercept: bool
     ridge: float  # T whitens the rows' Gram matrix plus ridge times the identity.
     faithful: bool = True  # False if directions that may matter were lost in rounding.
-    condition: float = math.inf  # About that of the scaled columns' Gram matrix, if it is known.
+    is_tame: bool = False  # So well conditioned that T may follow a product with the raw rows.
     offset: Tensor | float = 0.0  # The solver's outputs and targets are the user's less this.
 
     @property
@@ -71,6 +71,8 @@ class Basis:
         return self.transform.ndim == 2
 
     def to(self, device: torch.device) -> "Basis":
+        if device == self.mean.device:
+            return self
         moved: dict[str, Any] = {
             k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)
         }
@@ -87,6 +89,11 @@ class Basis:
             columns[: self.rank] = (rows * self.transform).T
         return columns.T
 
+    def pull_back(self, in_columns: Tensor, in_intercept: Tensor) -> Tensor:
+        """Return a gradient in θ, from that in the centred columns and in the intercept."""
+        gradient = apply(transpose(self.transform), in_columns)
+        return torch.cat([gradient, in_intercept]) if self.intercept else gradient
+
     def weights(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Return the raw weights, of shape (n_columns, n_outputs), and the intercept."""
         coef = apply(self.transform, theta[: self.rank])
@@ -100,6 +107,11 @@ class Basis:
         if not self.intercept:
             return theta
         return torch.cat([theta, (intercept - self.offset + self.mean @ coef).unsqueeze(0)])
+
+    @cached_property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """`mean` and `deviation`, on the host."""
+        return self.mean.numpy(force=True), self.deviation.numpy(force=True)
 
     @cached_property
     def coefficients(self) -> Tensor:
@@ -140,7 +152,7 @@ def fit_basis(
     )
     # Centring would fill a sparse matrix, and iterative solves cope with one large eigenvalue.
     if intercept and (whitenable or not is_sparse):
-        mean = column_means(train.rows, train.weight, group)
+        mean = torch.from_numpy(column_means(train.rows, train.weight, group))
     else:
         mean = torch.zeros(n_columns, dtype=torch.float64)
 
@@ -216,10 +228,10 @@ class _Stack(NamedTuple):
         return Basis(self.mean, deviation, transform, inverse, self.intercept, self.ridge)
 
     def column_scale(self, deviation: Tensor) -> Tensor:
-        squares = deviation.square() + self.ridge
-        if not squares.isfinite().all():
+        squares = deviation.square().numpy() + self.ridge
+        if not np.isfinite(squares).all():
             raise ValueError("X has values too large to square in float64. Scale the columns.")
-        return torch.where(squares > 0, squares.rsqrt(), 0.0)
+        return torch.from_numpy(np.where(squares > 0, squares, np.inf) ** -0.5)
 
     def scale_columns(self) -> Basis:
         squares = [mean_squares(view, self.mean, self.group) for view in self.views]
@@ -245,7 +257,7 @@ class _Stack(NamedTuple):
             root = torch.linalg.solve_triangular(factor, identity, upper=True)
             if (condition := root.square().sum().item()) < self.settings.largest_gram_condition:
                 basis = self._basis(deviation, scale.unsqueeze(1) * root, factor / scale)
-                return replace(basis, condition=condition)
+                return replace(basis, is_tame=condition < self.settings.tame_condition)
 
         # The Gram matrix squares the condition number and has lost too much. Its eigenvectors
         # still give the weak directions columns of their own, and QR keeps each column's digits.

@@ -78,7 +78,7 @@ class Cache:
         is_brief = task.n_outputs == 1 and all(
             term.loss.quadratic or (term.hard and not term.cost) for term in problem.terms.values()
         )
-        is_brief &= basis.condition < settings.streamed_condition
+        is_brief &= basis.is_tame
         self._largest_copy = settings.largest_brief_copy if is_brief else settings.largest_copy
         for inputs, (view, gain) in views.items():
             self._add_source(inputs, view, gain)

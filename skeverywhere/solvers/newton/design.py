@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skeverywhere._core.problem import Inputs
 from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks
-from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply, transpose
+from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply
 
 
 class Design(ABC):
@@ -84,10 +84,9 @@ class ImplicitDesign(Design):
         return outputs
 
     def rmatvec(self, slopes: Tensor) -> Tensor:
-        basis, total = self._basis, slopes.sum(dim=0, keepdim=True)
+        total = slopes.sum(dim=0, keepdim=True)
         raw = self._transposed_times(slopes) - self._mean.unsqueeze(1) * total
-        result = apply(transpose(basis.transform), raw)
-        return torch.cat([result, self._constant * total]) if basis.intercept else result
+        return self._basis.pull_back(raw, self._constant * total)
 
 
 class StreamedDesign(ImplicitDesign):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from skeverywhere._core.losses.base import (
     Curvature,
+    Expansion,
     PolyhedralLoss,
     RowLoss,
     SmoothLoss,
@@ -96,6 +97,10 @@ class Point(ABC):
     loss: Tensor
     multipliers: Tensor | None  # μ, with a column for each piece.
 
+    def under(self, dual: DualState | None) -> "Point":
+        """Return the point at the same outputs, under other multipliers."""
+        return self.envelope.at(self.z, dual)
+
     @abstractmethod
     def slopes(self) -> Tensor:
         """Return the gradient in the outputs, weights included."""
@@ -117,10 +122,11 @@ class Point(ABC):
         """Return the second derivative along `dz`."""
 
     @abstractmethod
-    def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
+    def minorant(self, dz: Tensor | None, curvature: Curvature | None) -> Minorant:
         """Return a minorant with the slopes that a Hessian predicts at z + dz, where it can.
 
-        `curvature` is the smooth part of that Hessian, which may be from an earlier point.
+        `curvature` is the smooth part of that Hessian, which may be from an earlier point. With no
+        `dz`, this is the tangent.
         """
 
 
@@ -131,7 +137,7 @@ class SmoothEnvelope(Envelope):
     loss: SmoothLoss
 
     def at(self, z: Tensor, dual: DualState | None) -> "SmoothPoint":
-        return SmoothPoint(self, z, dual)
+        return SmoothPoint(self, z, dual, self.loss.expand(z, self.target))
 
     def spread_over_pieces(self, z: Tensor, multipliers: Tensor) -> Tensor:
         return multipliers
@@ -140,11 +146,13 @@ class SmoothEnvelope(Envelope):
 class SmoothPoint(Point):
     envelope: SmoothEnvelope
 
-    def __init__(self, envelope: SmoothEnvelope, z: Tensor, dual: DualState | None) -> None:
+    def __init__(
+        self, envelope: SmoothEnvelope, z: Tensor, dual: DualState | None, expansion: Expansion
+    ) -> None:
         self.envelope, self.z, self.dual, self.multipliers = envelope, z, dual, None
         self._active: Tensor | None = None
         self._unclipped: Tensor | None = None
-        self.loss, self._gradient, self._curvature = envelope.loss.expand(z, envelope.target)
+        self.loss, self._gradient, self._curvature = self._expansion = expansion
         if dual is not None:
             self.multipliers = dual.offset.add(self.loss, alpha=dual.rho)
             self._active = dual.held
@@ -152,6 +160,9 @@ class SmoothPoint(Point):
                 self._unclipped = self.multipliers.index_select(0, dual.held)
             self.multipliers.clamp_(0, envelope.gamma)
         self._factor = self._weighted(self.multipliers)
+
+    def under(self, dual: DualState | None) -> "SmoothPoint":
+        return SmoothPoint(self.envelope, self.z, dual, self._expansion)
 
     def slopes(self) -> Tensor:
         if self._unclipped is None or self.multipliers is None:
@@ -194,9 +205,12 @@ class SmoothPoint(Point):
         along = row_sum(self._gradient * dz).mul_(self._is_active())
         return smooth.add_(inner(along * self.envelope.weight, along), alpha=self.dual.rho)
 
-    def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
+    def minorant(self, dz: Tensor | None, curvature: Curvature | None) -> Minorant:
         envelope, gradient = self.envelope, self._gradient
-        assert curvature is not None
+        if dz is None or curvature is None:
+            return self._priced(
+                dot(self._factor, self.loss), self._factor * gradient, self.multipliers
+            )
         change, multipliers = curvature.times(dz), self.multipliers
         if self.dual is not None and self.dual.rho and multipliers is not None:
             # Active rows move their multiplier. What the clip takes off is left to the gap.
@@ -213,11 +227,14 @@ class SmoothPoint(Point):
                 self.z[block], envelope.target[block], change[block]
             )
             value -= dot(factor[block], drop)
+        return self._priced(value, change.add_(gradient).mul_(factor), multipliers)
+
+    def _priced(self, value: float, slopes: Tensor, multipliers: Tensor | None) -> Minorant:
+        """Turn a minorant of the weighted loss into one of the term."""
         if multipliers is None:
-            multipliers = factor.new_zeros(1, 1)
-        else:
-            value -= dot(envelope.weight, multipliers * envelope.threshold)
-        return Minorant(value, change.add_(gradient).mul_(factor), multipliers)
+            return Minorant(value, slopes, slopes.new_zeros(1, 1))
+        value -= dot(self.envelope.weight, multipliers * self.envelope.threshold)
+        return Minorant(value, slopes, multipliers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -296,14 +313,14 @@ class PolyhedralPoint(Point):
     def second_derivative(self, dz: Tensor) -> Tensor:
         return self.dual.rho * inner(self.envelope.weight, row_sum(self._rise(dz).square()))
 
-    def minorant(self, dz: Tensor, curvature: Curvature | None) -> Minorant:
-        envelope = self.envelope
-        wanted = self.multipliers
-        if self.dual.rho:
-            wanted = wanted.add(self._rise(dz), alpha=self.dual.rho).clamp_(min=0)
-        total = row_sum(wanted)
-        capped = (total >= envelope.gamma * (1 - 1e-12)) & (total > 0)
-        multipliers = torch.where(capped, wanted / total * envelope.gamma, wanted)
+    def minorant(self, dz: Tensor | None, curvature: Curvature | None) -> Minorant:
+        envelope, multipliers = self.envelope, self.multipliers
+        if dz is not None and self.dual.rho:
+            multipliers = multipliers.add(self._rise(dz), alpha=self.dual.rho).clamp_(min=0)
+        total = row_sum(multipliers)
+        if math.isfinite(envelope.gamma):
+            capped = (total >= envelope.gamma * (1 - 1e-12)) & (total > 0)
+            multipliers = torch.where(capped, multipliers / total * envelope.gamma, multipliers)
+            total = total.masked_fill(capped, envelope.gamma)
         excess = row_sum(multipliers * (self._pieces - envelope.threshold))
-        reported = total.masked_fill(capped, envelope.gamma)
-        return Minorant(dot(envelope.weight, excess), self._slopes(multipliers), reported)
+        return Minorant(dot(envelope.weight, excess), self._slopes(multipliers), total)

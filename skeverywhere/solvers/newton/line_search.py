@@ -21,12 +21,6 @@ class Line(NamedTuple):
     direction: Direction
     outputs: list[Tensor]
 
-    @classmethod
-    def still(cls, iterate: Iterate) -> "Line":
-        curvatures = [point.curvature() for point in iterate.points]
-        direction = Direction(torch.zeros_like(iterate.theta), curvatures, 0)
-        return cls(direction, [torch.zeros_like(z) for z in iterate.outputs])
-
     @property
     def theta(self) -> Tensor:
         return self.direction.theta
@@ -59,15 +53,15 @@ def line_search(start: Iterate, line: Line, gradient: Tensor) -> Step:
     # A direction from a model with held rows may not descend on the objective.
     is_held = any(dual is not None and dual.held is not None for dual in start.duals)
     vectors = gradient, start.penalty[1], program.penalty.times(line.theta), line.theta
-    scalars = [*(inner(each, line.theta) for each in vectors), start.theta.norm()]
-    scalars += slopes(program.at(start.theta, duals, start.outputs)) if is_held else []
-    values = read(scalars)
-    first_slope, penalty_slope, penalty_curvature, square, size = program.group.broadcast(
-        values[:5]
-    )
+    stacked = torch.cat([*vectors, start.theta]).view(5, -1)
+    products = (stacked @ stacked[3:].T).ravel()
+    unheld = [torch.stack(slopes(start.under(duals)))] if is_held else []
+    values = (torch.cat([products, *unheld]) if unheld else products).tolist()
+    first_slope, penalty_slope, penalty_curvature, square = program.group.broadcast(values[:8:2])
+    size = math.sqrt(program.group.broadcast(values[9]))
     if not (decrement := -first_slope) > 0:
         return Step(move(0.0), 0.0, 0.0)
-    if is_held and not (decrement := -program.group.total(sum(values[5:])) - penalty_slope) > 0:
+    if is_held and not (decrement := -program.group.total(sum(values[10:])) - penalty_slope) > 0:
         return Step(move(0.0), 0.0, math.inf, -first_slope)
 
     # Past a hinge's kink any length would pass, and huge weights lose their digits.

@@ -16,12 +16,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere.models.moments import centered_product
-from skeverywhere.solvers.newton.basis import EPS
+from skeverywhere.solvers.newton.basis import EPS, apply
 from skeverywhere.solvers.newton.envelopes import DualState, dot, inner, read
 from skeverywhere.solvers.newton.line_search import Line
 from skeverywhere.solvers.newton.program import Iterate, Penalty, Program
@@ -35,33 +37,31 @@ class Proof(NamedTuple):
 TRIVIAL = Proof(0.0, None)  # No objective is negative.
 
 
-def lower_bound(iterate: Iterate, line: Line) -> Proof:
+def lower_bound(iterate: Iterate, line: Line | None = None) -> Proof:
     program, group = iterate.program, iterate.program.group
     basis, scales = program.basis, program.scales
     if not basis.faithful:
         return TRIVIAL
-    minorants = [
-        point.minorant(line.outputs[part.source], curvature)
-        for part, point, curvature in zip(
-            program.parts, iterate.points, line.direction.curvatures, strict=True
-        )
-    ]
+    if line is None:
+        minorants = [point.minorant(None, None) for point in iterate.points]
+    else:
+        parts = zip(program.parts, iterate.points, line.direction.curvatures, strict=True)
+        minorants = [point.minorant(line.outputs[part.source], c) for part, point, c in parts]
     penalty, penalty_gradient = iterate.penalty
     slopes = [m.slopes for m in minorants]
-    gradient, total_slope, step = (
-        program.pull_back(slopes),
-        _total_slope(program, slopes),
-        line.theta,
-    )
+    total_slope, stated = _total_slope(program, slopes), _stated_gradient(program, slopes)
+    step = torch.zeros_like(iterate.theta) if line is None else line.theta
+    if basis.is_tame:  # One pass over the rows then serves both checks.
+        gradient = basis.pull_back(*stated.to(step.device).tensor_split([-1]))
+    else:
+        gradient = program.pull_back(slopes)
     for is_last in (False, True):
         bent = program.penalty.times(step)
         penalty_slope = penalty_gradient + bent
-        if (
-            scales.logits
-        ):  # The best weights sum to zero over the classes: no shift need be covered.
+        if scales.logits:  # The best weights sum to zero over the classes: no shift counts.
             penalty_slope -= penalty_slope.mean(dim=1, keepdim=True)
         vectors = gradient + penalty_slope, penalty_slope, iterate.theta[: basis.rank], step
-        residual, penalty_size, theta_size, step_size = read([each.norm() for each in vectors])
+        residual, penalty_size, theta_size, step_size = read([*map(vector_norm, vectors)])
         allowed = program.settings.largest_residual * (total_slope + penalty_size)
         allowed += 1e-14 * scales.unit / scales.spread
         if group.broadcast(residual <= allowed):
@@ -83,36 +83,44 @@ def lower_bound(iterate: Iterate, line: Line) -> Proof:
     # Rounding is charged to the bound. In this basis ‖Δ‖ is a typical change of the outputs.
     reach = theta_size + step_size + scales.spread
     value -= residual * reach + total_slope * basis.distortion(iterate.theta)
-    if group.broadcast(value > 0) and program.stated:
-        theta = iterate.theta + step
-        value -= _cost_in_stated_columns(program, slopes, theta, total_slope, allowed)
+    value -= _cost_in_stated_columns(program, stated, iterate.theta + step, total_slope, allowed)
     value = group.broadcast(value)
     return Proof(value, [m.multipliers for m in minorants]) if value > 0 else TRIVIAL
 
 
+def _stated_gradient(program: Program, slopes: Sequence[Tensor]) -> Tensor:
+    """Return the gradient from the user's own rows: in each centred column, then the intercept."""
+    mean, deviation = program.basis.moments
+    gradient = np.zeros((len(mean) + 1, slopes[0].shape[1]))
+    for source, slope in program.by_design(slopes).items():
+        rows, _, constant = program.stated[source]
+        slope = slope.cpu()
+        gradient[:-1] += centered_product(rows, constant * mean, slope, deviation)
+        gradient[-1] += constant * slope.numpy().sum(axis=0)
+    return program.group.sum(torch.from_numpy(gradient))
+
+
+@np.errstate(all="ignore")  # An overflow leaves no bound.
 def _cost_in_stated_columns(
-    program: Program, slopes: Sequence[Tensor], theta: Tensor, total_slope: float, allowed: float
+    program: Program, gradient: Tensor, theta: Tensor, total_slope: float, allowed: float
 ) -> float:
-    """Measure the residual again on the user's own rows, and return what it takes off the bound.
+    """Measure the residual again in the user's own columns, and return what it takes off the bound.
 
     This sees any direction that the basis or a design has lost. A column whose residual r is more
     than rounding costs r²/2·alpha, the most that a model can gain along it.
     """
-    basis, group = program.basis, program.group
+    basis = program.basis
     assert isinstance(program.penalty, Penalty)
-    alpha, mean, deviation = program.penalty.alpha, basis.mean.cpu(), basis.deviation.cpu()
-    gradient = torch.zeros(len(mean), theta.shape[1], dtype=torch.float64)
-    for source, slope in program.by_design(slopes).items():
-        rows, _, constant = program.stated[source]
-        gradient += centered_product(rows, constant * mean, slope.cpu())
-    residual = (group.sum(gradient) + alpha * basis.weights(theta)[0].cpu()).norm(dim=1)
+    alpha, (mean, deviation) = program.penalty.alpha, basis.moments
+    coef = apply(basis.transform, theta[: basis.rank]).numpy(force=True)
+    residual = np.linalg.norm(gradient.numpy()[:-1] + alpha * coef, axis=1)
     # Only a whitened basis has shown that no direction is weak enough to hide in `allowed`.
-    rounding = program.settings.largest_raw_residual * deviation + 16 * EPS * mean.abs()
+    rounding = program.settings.largest_raw_residual * deviation + 16 * EPS * np.abs(mean)
     rounding *= total_slope
     if basis.whitened:
-        rounding += allowed * (deviation.square() + program.basis.ridge).sqrt()
-    excess = residual.masked_fill_(residual <= rounding, 0.0)
-    return (dot(excess, excess) / (2 * alpha) if alpha else math.inf) if excess.any() else 0.0
+        rounding += allowed * np.sqrt(deviation**2 + basis.ridge)
+    excess = residual[~(residual <= rounding)]
+    return (excess @ excess / (2 * alpha) if alpha else math.inf) if len(excess) else 0.0
 
 
 def bound_from_multipliers(program: Program, theta: Tensor, duals: Sequence[DualState]) -> Proof:
@@ -121,7 +129,7 @@ def bound_from_multipliers(program: Program, theta: Tensor, duals: Sequence[Dual
         part._replace(envelope=replace(part.envelope, gamma=math.inf)) for part in program.parts
     ]
     iterate = replace(program, parts=parts).at(theta, duals)
-    proof = lower_bound(iterate, Line.still(iterate))
+    proof = lower_bound(iterate)
     total_slope = _total_slope(program, [point.slopes() for point in iterate.points])
     rounding = program.basis.distortion(theta) + EPS * program.scales.size
     return proof if proof.bound > 4 * total_slope * rounding else TRIVIAL
@@ -152,5 +160,5 @@ def rounding_floor(iterate: Iterate, noise: float) -> float:
 
 
 def _total_slope(program: Program, slopes: Sequence[Tensor]) -> float:
-    pairs = zip(program.parts, read([slope.norm(1) for slope in slopes]), strict=True)
+    pairs = zip(program.parts, read([vector_norm(slope, 1) for slope in slopes]), strict=True)
     return program.group.total(sum(part.gain * size for part, size in pairs))

@@ -47,6 +47,10 @@ class Scales(NamedTuple):
         return self.unit / self.spread**2
 
 
+def for_each_output(matrix: Tensor, n_outputs: int) -> Tensor:
+    return matrix if n_outputs == 1 else torch.block_diag(*[matrix] * n_outputs)
+
+
 class Quadratic(Protocol):
     """The part of the objective that is a convex quadratic in θ."""
 
@@ -84,7 +88,7 @@ class Penalty(NamedTuple):
         return apply(transpose(self.basis.coefficients), coef).mul_(self.alpha)
 
     def dense(self, n_outputs: int) -> Tensor:
-        return torch.block_diag(*[self.alpha * self.basis.norm_matrix] * n_outputs)
+        return for_each_output(self.alpha * self.basis.norm_matrix, n_outputs)
 
 
 class Part(NamedTuple):
@@ -185,6 +189,14 @@ class Iterate:
                 part.envelope.at(self.outputs[part.source], dual) for part, dual in pairs
             ]
         return self._points
+
+    def under(self, duals: Sequence[DualState | None]) -> "Iterate":
+        """Return the iterate at the same θ, under other multipliers."""
+        other = Iterate(self.program, self.theta, duals, self.outputs)
+        other.penalty = self.penalty
+        if self._points is not None and self.outputs[0].numel() <= BLOCK_SIZE:
+            other._points = [p.under(dual) for p, dual in zip(self._points, duals, strict=True)]
+        return other
 
     def refresh(self) -> None:
         """Compute the outputs from θ again, to shed the rounding of earlier steps."""

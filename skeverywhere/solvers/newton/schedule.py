@@ -201,7 +201,7 @@ class Schedule:
             duals[position] = penalty.dual(multipliers, self._margin)._replace(held=held)
         self.n_updates += 1
         self.n_at_limit += all(penalty.at_limit for penalty in self._penalties.values())
-        return self._program.at(iterate.theta, duals, iterate.outputs)
+        return iterate.under(duals)
 
     def _choose_margin(self, primal: float, multipliers: Mapping[int, Tensor]) -> None:
         settings = self._program.settings
@@ -217,7 +217,7 @@ class Schedule:
             penalty.rho /= self._program.settings.rho_reduction
             if (dual := duals[position]) is not None:
                 duals[position] = penalty.dual(dual.multipliers, self._margin)
-        return self._program.at(iterate.theta, duals, iterate.outputs)
+        return iterate.under(duals)
 
     def overshoot(self, iterate: Iterate, *, hard_only: bool = False) -> float:
         """Return the largest relative excess of a row that is not at its cap. Zero is settled."""

@@ -17,32 +17,12 @@ from torch import Tensor
 from skeverywhere._core.losses.base import FAR, row_sum
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Observer, minimize
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import DualState, dot, inner
-from skeverywhere.solvers.newton.program import Iterate, Part, Program
+from skeverywhere.solvers.newton.envelopes import DualState, dot
+from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.schedule import Start
-from skeverywhere.solvers.newton.systems import DirectSystem, System, flatten, unflatten
+from skeverywhere.solvers.newton.systems import DirectSystem, System
 
 UNFINISHED = (Ending.STALLED, Ending.OUT_OF_STEPS)
-
-
-class Taylor(NamedTuple):
-    """A quadratic, from its expansion at `origin`."""
-
-    origin: Tensor
-    value: float
-    gradient: Tensor
-    hessian: Tensor
-
-    def expand(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        step = theta - self.origin
-        gradient = self.gradient + self.times(step)
-        return self.value + inner(self.gradient + gradient, step) / 2, gradient
-
-    def times(self, direction: Tensor) -> Tensor:
-        return unflatten(self.hessian @ flatten(direction), direction.shape[1])
-
-    def dense(self, n_outputs: int) -> Tensor:
-        return self.hessian
 
 
 def head_start(program: Program, system: System, start: Start, tol: float) -> Start:
@@ -132,7 +112,7 @@ def _solve_near_rows(
         del sides
         if any(split.is_crowded(settings.fewest_screened_rows) for split in splits):
             return fallback
-        model = _settled_model(program.at(start.theta, [s.frozen for s in splits], outputs), system)
+        model = system.taylor(program.at(start.theta, [s.frozen for s in splits], outputs))
         del outputs
 
         near = _restricted(program, [split.near for split in splits])
@@ -154,11 +134,6 @@ def _solve_near_rows(
         moved = dot(model.times(step), step) / (model.value or 1.0)
         start = outcome.resume._replace(multipliers=[split.joined(solved) for split in splits])
     return fallback
-
-
-def _settled_model(iterate: Iterate, system: DirectSystem) -> Taylor:
-    hessian = system.smooth_part(iterate)
-    return Taylor(iterate.theta, iterate.progress.primal, iterate.gradient(), hessian)
 
 
 class _Split(NamedTuple):

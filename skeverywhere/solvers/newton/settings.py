@@ -13,8 +13,7 @@ class NewtonSettings:
     fewest_wide_columns: int = 200  # Wider data is solved in the span of its rows,
     most_spanning_rows: int = 1000  # if it has no more rows than this.
     largest_copy: int = 2**22  # Entries of a design that is held whole: 32 MiB.
-    largest_brief_copy: int = 2**17  # The same, for a quadratic program
-    streamed_condition: float = 1e4  # whose columns are no worse conditioned than this.
+    largest_brief_copy: int = 2**17  # The same, for a quadratic program with a tame basis.
     largest_hessian: int = 2500  # Its side, in parameters. Beyond it, conjugate gradients.
     cheap_hessian: float = 4e6  # Multiplications below which it is rebuilt at every step.
     most_lp_parameters: int = 1000  # Beyond it, Newton's method looks for conflicts.
@@ -23,6 +22,7 @@ class NewtonSettings:
     lightest_weight: float = 1e-6  # Of the mean weight. Lighter rows are whitened as if so heavy.
     largest_offset: float = 100.0  # In spreads. Targets further from zero are centred.
     largest_gram_condition: float = 1e9  # Beyond it, QR replaces Cholesky.
+    tame_condition: float = 1e4  # Below it, the change of basis costs no digits that matter.
     band_decades: float = 3.0  # The range of sizes among wide columns that are spanned together.
     rank_noise: float = 8.0  # In rounding errors. A weaker direction is dropped.
     rank_gap: float = 1e4  # Dropping is faithful if the rest are this far above that noise.
@@ -93,6 +93,8 @@ class NewtonSettings:
     near_qp_rows: int = 100  # Besides two for each parameter.
     fewest_qp_steps: int = 50  # A smaller max_iter asks for Newton's steps alone.
     max_qp_rounds: int = 12
+    max_expansions: int = 8  # Of a log loss,
+    last_expansion_step: float = 0.02  # until the logits move by less than this.
     qp_relative_rho: float = 1e4  # The active rows are known, so one step should settle them.
 
     # Screening.

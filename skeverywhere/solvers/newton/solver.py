@@ -24,7 +24,7 @@ from skeverywhere._core.problem import (
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
-from skeverywhere.solvers.newton.active_set import solve_quadratic_program
+from skeverywhere.solvers.newton.active_set import active_set_start
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Outcome, minimize
 from skeverywhere.solvers.newton.cache import Cache
 from skeverywhere.solvers.newton.envelopes import dot
@@ -34,7 +34,7 @@ from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.screening import head_start
 from skeverywhere.solvers.newton.settings import NewtonSettings
 from skeverywhere.solvers.newton.straightening import straighten
-from skeverywhere.solvers.newton.systems import DirectSystem, System
+from skeverywhere.solvers.newton.systems import DirectSystem
 
 ADVICE = {
     Ending.CERTIFIED: None,
@@ -113,17 +113,23 @@ def _solve_in(
 
     hard = any(term.hard for term in problem.terms.values())
     system = cache.system(program)
-    if not settings.needs_proof and start is None and _is_easy_least_squares(program, system):
-        first = program.at(cache.parameters(None), [None] * len(program.parts))
-        theta = first.theta + system.solve(first, first.gradient()).theta
+    local = system if isinstance(system, DirectSystem) and program.group.size == 1 else None
+    if local and not settings.needs_proof and start is None and _is_easy(program):
+        theta = cache.parameters(None)
+        if all(part.envelope.loss.quadratic for part in program.parts):
+            theta = local.cost_model(theta, program.outputs(theta)).minimizer()
+        else:
+            guess = head_start(program, system, Start.cold(program, theta), settings.tol)
+            unproved = replace(program, stated=())
+            theta = minimize(unproved, system, guess, settings.tol, max_iter, observe).theta
         return Solution(cache.function(theta), {}, n_iter=0, cache=cache)
 
     def first_iterate() -> Start:
         guess = _first_guess(program, cache, start, slopes)
         # A user who watches the steps, or allows few, would not expect one that does all the work.
         solved = None
-        if not settings.is_watched and max_iter >= cache.settings.fewest_qp_steps:
-            solved = solve_quadratic_program(program, system, guess.theta, settings.tol)
+        if local and not settings.is_watched and max_iter >= cache.settings.fewest_qp_steps:
+            solved = active_set_start(program, local, guess.theta, settings.tol)
         return solved or head_start(program, system, guess, settings.tol)
 
     outcome = minimize(
@@ -166,13 +172,11 @@ def _solve_in(
     )
 
 
-def _is_easy_least_squares(program: Program, system: System) -> bool:
-    """Say whether one full Newton step is sure to solve it."""
-    is_free = all(
-        part.envelope.loss.quadratic and not part.envelope.gamma for part in program.parts
-    )
-    is_tame = program.basis.condition < program.settings.streamed_condition
-    return is_free and is_tame and len(program.designs) == 1 and isinstance(system, DirectSystem)
+def _is_easy(program: Program) -> bool:
+    """Say whether it is so well conditioned that its solution can be known without a proof."""
+    is_free = not any(part.envelope.gamma for part in program.parts)
+    has_one_minimum = program.basis.is_tame and not program.scales.logits
+    return is_free and has_one_minimum and len(program.designs) == 1
 
 
 def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:

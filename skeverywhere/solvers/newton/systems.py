@@ -1,6 +1,7 @@
 """The Newton equation, solved by factorisation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,8 +11,8 @@ from skeverywhere._core.losses.base import Curvature, RowLoss, row_sum
 from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import ActiveHessian, read
-from skeverywhere.solvers.newton.program import Iterate, Part, Program
+from skeverywhere.solvers.newton.envelopes import ActiveHessian, inner, read
+from skeverywhere.solvers.newton.program import Iterate, Part, Program, for_each_output
 from skeverywhere.solvers.newton.settings import NewtonSettings
 
 
@@ -65,7 +66,7 @@ def smooth_hessian(
             left = weighted[:, start:stop] * scale[block]
             hessian[start:stop, stop:] -= left.T @ weighted[:, stop:]
     if p is None:
-        return hessian if n_outputs == 1 else torch.block_diag(*[hessian] * n_outputs)
+        return for_each_output(hessian, n_outputs)
     # Each row of diag(p) − ppᵀ sums to zero, so the blocks off the diagonal give the rest.
     hessian = hessian + hessian.T
     return hessian - torch.block_diag(*hessian.reshape(n_outputs, size, n_outputs, size).sum(dim=2))
@@ -74,6 +75,30 @@ def smooth_hessian(
 def _has_moved(old: Curvature, new: Curvature, staleness: float) -> Tensor:
     diagonal = new.diagonal()
     return (row_sum((diagonal - old.diagonal()).abs_()) > staleness * row_sum(diagonal)).ravel()
+
+
+class Taylor(NamedTuple):
+    """A quadratic, from its expansion at `origin`."""
+
+    origin: Tensor
+    value: float
+    gradient: Tensor
+    hessian: Tensor
+
+    def expand(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        step = theta - self.origin
+        gradient = self.gradient + self.times(step)
+        return self.value + inner(self.gradient + gradient, step) / 2, gradient
+
+    def times(self, direction: Tensor) -> Tensor:
+        return unflatten(self.hessian @ flatten(direction), direction.shape[1])
+
+    def dense(self, n_outputs: int) -> Tensor:
+        return self.hessian
+
+    def minimizer(self) -> Tensor:
+        step = torch.linalg.solve(self.hessian, flatten(self.gradient))
+        return self.origin - unflatten(step, self.origin.shape[1])
 
 
 class LazyHessian:
@@ -131,6 +156,7 @@ class DirectSystem:
         self._program, self._n_outputs, self._gram = program, n_outputs, gram
         self._penalty = program.penalty.dense(n_outputs)
         known = {} if earlier is None else earlier._by_term
+        self._exact_models: dict[Design, Taylor] = earlier._exact_models if earlier else {}
         self._by_term: dict[tuple[Design, RowLoss, Key], LazyHessian] = {}
         self.hessians = []
         for part in program.parts:  # Along a path, most rows keep their curvature.
@@ -146,13 +172,29 @@ class DirectSystem:
         lazy = LazyHessian(design, self._n_outputs, self._program.settings)
         is_fixed = envelope.loss.quadratic and envelope.cost and not lazy.cheap
         if is_fixed and (gram := self._gram(design)) is not None:
-            hessian = torch.block_diag(*[2 * gram] * self._n_outputs)
+            hessian = for_each_output(2 * gram, self._n_outputs)
             lazy.seed(Curvature(2 * envelope.weight), hessian)
         return lazy
 
-    def smooth_part(self, iterate: Iterate) -> Tensor:
-        """Return the Hessian without the active rows, of a program that is not shared."""
-        return self._smooth_rows(iterate).add_(self._penalty)
+    def taylor(self, iterate: Iterate, rows: Tensor | None = None) -> Taylor:
+        """Expand a program that is not shared. `rows` is the smooth Hessian, if that is known."""
+        hessian = (self._smooth_rows(iterate) if rows is None else rows) + self._penalty
+        return Taylor(iterate.theta, iterate.progress.primal, iterate.gradient(), hessian)
+
+    def cost_model(self, theta: Tensor, outputs: list[Tensor]) -> Taylor:
+        """Expand the objective without its bounds. A quadratic one serves later solves too."""
+        program = self._program
+        (part,) = (part for part in program.parts if part.envelope.cost)
+        design = program.designs[part.source]
+        if design in self._exact_models:
+            return self._exact_models[design]
+        free = replace(program, parts=[part._replace(envelope=replace(part.envelope, gamma=0.0))])
+        iterate = free.at(theta, [None], outputs)
+        if not (part.envelope.loss.quadratic and program.basis.is_tame):
+            return self.taylor(iterate)
+        gram = self._gram(design)
+        rows = None if gram is None else for_each_output(2 * gram, self._n_outputs)
+        return self._exact_models.setdefault(design, self.taylor(iterate, rows))
 
     def _smooth_rows(self, iterate: Iterate) -> Tensor:
         hessian = torch.zeros_like(self._penalty)

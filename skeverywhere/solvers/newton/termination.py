@@ -37,8 +37,8 @@ class Termination(NamedTuple):
             feasible = not schedule.overshoot(iterate, hard_only=True)
             n_waited += feasible
             ready = feasible and n_waited > program.settings.patience
-        if not (ready or last):
-            return Termination(self.proof, floor, goal, n_waited, self.n_attempts)
+        if not (program.stated and (ready or last)):  # A mere start needs no proof.
+            return Termination(self.proof, floor, goal, n_waited, self.n_attempts, ready)
 
         iterate.release()
         attempt = lower_bound(before, line)

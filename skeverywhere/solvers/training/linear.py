@@ -54,7 +54,7 @@ class TrainableLinear(Trainable):
             *(View(r, equal_weights(len(r), group)) for r in others),
         ]
         views = [view._replace(weight=view.weight / len(views)) for view in views]
-        mean = column_means(train, problem.weight, group)
+        mean = torch.from_numpy(column_means(train, problem.weight, group))
         self._center, self._baseline = mean * problem.intercept, baseline * problem.intercept
         self._transform, inverse = whitening(views, self._center, self._ridge, group)
 
