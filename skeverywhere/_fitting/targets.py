@@ -46,6 +46,8 @@ class RealTargets(NamedTuple):
                 f"y is of size {size:.1e}, and its errors cannot be squared safely in float64. "
                 "Change its units."
             )
+        if weight.any() and not weight.all():  # Rows of weight zero must not even change rounding.
+            y, weight = y[weight.numpy() > 0], weight[weight > 0]
         mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
         takes_several = self.loss.quadratic or isinstance(self.loss, CallableLoss)
         if len(mean) > 1 and not (takes_several and self.side == "both"):
