@@ -24,7 +24,9 @@ from skeverywhere import (
     PointwiseConstrainedRegressor,
     RequiredCases,
     Shift,
+    gamma_path,
     smallest_tolerance,
+    tolerance_path,
 )
 from skeverywhere._fitting import shifts
 from skeverywhere.solvers.newton import systems
@@ -93,6 +95,26 @@ def test_a_quadratic_program_takes_one_step_after_the_active_set_method(paramete
     with_settings(estimator, near_qp_rows=near_qp_rows, max_qp_rounds=500)
     assert_same_optimum(estimator.fit(X, y), expected)
     assert estimator.n_iter_ == len(estimator.history_["gap"]) == 2 < expected.n_iter_
+
+
+@pytest.mark.parametrize("constraints", [None, {"a": Invariance(Shift(0, 1.0), 0.01, gamma=3.0)}])
+@pytest.mark.parametrize(
+    ("path", "name", "grid"),
+    [
+        (gamma_path, "gamma", [0.5, 1.0, 2.0, 4.0, 50.0, 60.0]),
+        (tolerance_path, "tolerance", [0.7, 0.6, 0.5, 0.45, 0.3, 0.25]),
+        (tolerance_path, "tolerance", [0.6, 0.5, 0.4, PROBLEMS["per row"]["tolerance"], 0.5, 0.4]),
+    ],
+)
+def test_a_path_of_quadratic_programs_ends_where_cold_fits_do(path, name, grid, constraints):
+    estimator, X, y = make(3000, 3, tolerance=0.6, constraints=constraints)
+    weight = 1 + np.arange(len(y)) % 3
+    table = path(estimator, X, y, grid, sample_weight=weight)
+    assert set(table.status) == {"optimal"} and table.n_iter.max() == 2
+    with_settings(estimator, max_qp_rounds=0)
+    cold = [estimator.set_params(**{name: value}).fit(X, y, weight).predict(X) for value in grid]
+    losses = np.average(np.square(cold - y), axis=1, weights=weight)
+    assert_allclose(table.mean_loss, losses, rtol=1e-5)
 
 
 @pytest.mark.parametrize("is_weighted", [False, True])

@@ -139,6 +139,7 @@ def synchronizations(device):
     for name, n_classes, options in [
         ("Huber loss", 0, {"tolerance": 1.0, "loss": sk.Huber(0.5)}),
         ("Huber loss, hard", 0, {"tolerance": 2.2, "loss": sk.Huber(0.5), "gamma": np.inf}),
+        ("three classes", 3, {"tolerance": 1.5}),
         ("two classes", 2, {"tolerance": 1.0}),
     ]:
         counter, model = Counter(), ours(n_classes, device, **options)

@@ -17,6 +17,7 @@ from skeverywhere._core.objective import holds
 from skeverywhere._core.problem import (
     Function,
     Infeasible,
+    Outputs,
     Problem,
     Solution,
     output_cache,
@@ -65,6 +66,7 @@ class Fitter:
     """A spec, its rows, and the solver's last solution with its cache."""
 
     _room = 1e-5  # The share by which tolerance="smallest" exceeds the least.
+    outputs: Outputs  # Of the last result, with those that its certificate has computed.
 
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         self.spec, self.data = spec, TrainingSet(spec, X, y, sample_weight, group)
@@ -152,9 +154,13 @@ class Fitter:
     def _result(self, solved: Solved) -> Result:
         data, problem, solution = self.data, solved.problem, solved.solution
         multipliers = {k: v for k, v in solution.multipliers.items() if k not in data.imposed}
+        self.outputs = output_cache(solution.function)
+        report = reporting.report(
+            self.spec, data, problem, solution, self.outputs, solved.tolerance
+        )
         return Result(
             **vars(self._predictor(solution.function, solved.rule)),
-            **reporting.report(self.spec, data, problem, solution, solved.tolerance)._asdict(),
+            **report._asdict(),
             gamma=solved.gamma,
             tolerance=solved.tolerance,
             sample_weight=copy.copy(data.given_weights),

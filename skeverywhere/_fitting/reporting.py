@@ -19,6 +19,7 @@ from skeverywhere._core.problem import (
     Conflict,
     Function,
     Key,
+    Outputs,
     Problem,
     Solution,
     Term,
@@ -71,11 +72,10 @@ def report(
     data: TrainingSet,
     problem: Problem,
     solution: Solution,
+    outputs: Outputs,
     tolerance: float | np.ndarray,
 ) -> Report:
     """Certify a solution, and line its multipliers and violations up with the given rows."""
-    outputs = output_cache(solution.function)
-
     skipped = {OBJECTIVE, *spec.requirements}  # A requirement gets a verdict instead.
 
     def measured(terms: Mapping[Key, Term]) -> dict[Key, np.ndarray]:

@@ -74,9 +74,9 @@ class Predictor:
         return self._measures(terms, output_cache(self.function))
 
     @torch_defaults()
-    def measure_with_losses(self, sample: Sample) -> tuple[Measures, np.ndarray]:
+    def measure_with_losses(self, sample: Sample, outputs: Outputs) -> tuple[Measures, np.ndarray]:
         """Add each row's loss, which counts both sides even where the bound sees one."""
-        term, outputs = sample.term(self.task.loss), output_cache(self.function)
+        term = sample.term(self.task.loss)
         losses = term.loss.value(term.combine(outputs), term.target).numpy()
         return self._measures(self._terms(sample, None), outputs), losses
 

@@ -220,7 +220,7 @@ def _walk(
 ) -> list[dict[str, Any]]:
     parts = [data] if split is None else [data.take(rows) for rows in split]
     fitter, test = make_fitter(estimator, *parts)
-    records, sample = [], None
+    records, sample = [], fitter.data.full if split is None else None
     for (tolerance, gamma), fit in zip(points, fitter.path(points), strict=True):
         record: dict[str, Any] = {
             "tolerance": tolerance,
@@ -235,8 +235,9 @@ def _walk(
             record["smallest_tolerance"] = fit.smallest_tolerance
         else:
             sample = sample or fit.sample(test.X, test.y)
+            measures, losses = fit.measure_with_losses(sample, fitter.outputs)
             record.update(
-                _measures(*fit.measure_with_losses(sample), test.sample_weight, fraction),
+                _measures(measures, losses, test.sample_weight, fraction),
                 tolerance=tolerance if np.ndim(fit.tolerance) else fit.tolerance,
                 status=fit.certificate.status,
                 feasible=fit.certificate.feasible,

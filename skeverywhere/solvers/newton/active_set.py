@@ -8,6 +8,8 @@ own bound.
 """
 
 import math
+from collections.abc import Hashable
+from itertools import zip_longest
 from typing import NamedTuple
 
 import daqp
@@ -19,7 +21,7 @@ from torch import Tensor
 from skeverywhere._core.losses.base import PolyhedralLoss
 from skeverywhere._core.losses.logits import BinaryLogLoss
 from skeverywhere._core.losses.residual import SquaredError
-from skeverywhere.solvers.newton.inequalities import LARGEST_MARGIN, Inequalities
+from skeverywhere.solvers.newton.inequalities import LARGEST_MARGIN, Charge, Inequalities
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.schedule import Start
 from skeverywhere.solvers.newton.systems import DirectSystem
@@ -37,6 +39,14 @@ class _Quadratic(NamedTuple):
 
     def slope(self, step: np.ndarray) -> np.ndarray:
         return self.gradient + self.hessian @ step
+
+
+class PathPoint(NamedTuple):
+    """A solution, with what spares the next program of a path its passes over the rows."""
+
+    start: Start
+    terms: list[Hashable]
+    charges: list[Charge]
 
 
 def _suits(program: Program, theta: Tensor) -> bool:
@@ -60,20 +70,27 @@ def _suits(program: Program, theta: Tensor) -> bool:
 
 
 def active_set_start(
-    program: Program, system: DirectSystem, theta: Tensor, tol: float
+    program: Program, system: DirectSystem, theta: Tensor, tol: float, path: list[PathPoint]
 ) -> Start | None:
-    """Return the solution, or None for another kind of program, or if a few rounds found none."""
+    """Return the solution, or None for another kind of program, or if a few rounds found none.
+
+    `path` holds the last two solutions on these rows, and is kept up to date.
+    """
     if not _suits(program, theta):
         return None
     settings = program.settings
     if not any(isinstance(part.envelope.loss, BinaryLogLoss) for part in program.parts):
-        return _solve_quadratic_program(program, system, theta, program.outputs(theta), tol)
+        earlier = [each for each in path if each.terms == system.terms]
+        solved = _solve_quadratic_program(program, system, tol, *_guess(program, theta, earlier))
+        path[:] = [*earlier[-1:], solved] if solved else []
+        return solved and solved.start
     if not program.basis.is_tame or program.designs[0].n_rows >= settings.fewest_screened_rows:
         return None
     outputs, is_step = program.outputs(theta), False
     for _ in range(settings.max_expansions):
-        if (start := _solve_quadratic_program(program, system, theta, outputs, tol)) is None:
+        if (solved := _solve_quadratic_program(program, system, tol, theta, outputs, [])) is None:
             break
+        start = solved.start
         is_step |= start.is_step
         if (start.theta - theta).norm() < settings.last_expansion_step:
             return start._replace(is_step=is_step, is_inside=False)
@@ -81,10 +98,28 @@ def active_set_start(
     return None
 
 
+def _guess(
+    program: Program, theta: Tensor, path: list[PathPoint]
+) -> tuple[Tensor, list[Tensor], list[Charge]]:
+    """Extrapolate a path's solutions with their outputs, or else begin at `theta`."""
+    if len(path) < 2:
+        return theta, program.outputs(theta), []
+    (before, *_), (last, _, charges) = path
+    way = last.theta - before.theta
+    pairs = zip(before.outputs or [], last.outputs or [], strict=True)
+    step = way.numpy(force=True)[:, 0] / program.scales.spread
+    return last.theta + way, [a.lerp(b, 2.0) for a, b in pairs], [c.after(step) for c in charges]
+
+
 @np.errstate(all="ignore")  # A step that overflows is dropped.
 def _solve_quadratic_program(
-    program: Program, system: DirectSystem, theta: Tensor, outputs: list[Tensor], tol: float
-) -> Start | None:
+    program: Program,
+    system: DirectSystem,
+    tol: float,
+    theta: Tensor,
+    outputs: list[Tensor],
+    charges: list[Charge],
+) -> PathPoint | None:
     settings = program.settings
     # In these units the smooth part has a curvature near 1, and the outputs a spread of 1.
     length, unit = program.scales.spread, program.scales.unit
@@ -92,7 +127,6 @@ def _solve_quadratic_program(
     value, gradient = (each.numpy(force=True) for each in model.expand(theta))
     hessian = model.hessian.numpy(force=True) * (length**2 / unit)
     cost = _Quadratic(value.item() / unit, gradient[:, 0] * (length / unit), hessian)
-    charged = cost._replace(gradient=cost.gradient.copy(), hessian=hessian.copy())
     count = 2 * len(theta) + settings.near_qp_rows
     by_part = [
         Inequalities(part, program, outputs[part.source], count) if part.envelope.gamma else None
@@ -100,20 +134,19 @@ def _solve_quadratic_program(
     ]
     bounds, anchor = [each for each in by_part if each], np.zeros(len(theta))
     for _ in range(settings.max_qp_rounds):
-        for each in bounds:
-            each.charge(charged.gradient, charged.hessian)
-        if (step := _solve_near(cost, charged, bounds, settings.margin_share * tol)) is None:
+        charges = [each.charge(earlier) for each, earlier in zip_longest(bounds, charges)]
+        if (step := _solve_near(cost, charges, bounds, settings.margin_share * tol)) is None:
             return None
-        direction = torch.from_numpy(length * step[:, None]).to(theta.device)
-        moved = [dz.add_(z) for z, dz in zip(outputs, program.changes(direction), strict=True)]
+        end = theta + torch.from_numpy(length * step[:, None]).to(theta.device)
+        moved = program.outputs(end)  # Anew, so that no error builds up along a path.
         wrong = [each.misplaced(moved[each.source]) for each in bounds]
         if not any(map(len, wrong)):
             multipliers = [each.multipliers() if each else None for each in by_part]
-            theta, is_step = theta + direction, bool(np.abs(step).max() > 1e-6)
-            noise = program.noise(theta)
+            is_step, noise = bool(np.abs(step).max() > 1e-6), program.noise(end)
             is_inside = all(each.is_inside(noise) for each in bounds)
             rho = settings.qp_relative_rho
-            return Start(theta, multipliers, rho, math.nan, moved, is_step, is_inside)
+            start = Start(end, multipliers, rho, math.nan, moved, is_step, is_inside)
+            return PathPoint(start, system.terms, [each.after(step) for each in charges])
         pairs = list(zip(bounds, wrong, strict=True))
         if overshot := sum(len(index) for each, index in pairs if each.is_soft) > count / 2:
             anchor = _move_anchor(cost, bounds, anchor, step)
@@ -126,13 +159,16 @@ def _solve_quadratic_program(
 
 
 def _solve_near(
-    cost: _Quadratic, charged: _Quadratic, bounds: list[Inequalities], gap: float
+    cost: _Quadratic, charges: list[Charge], bounds: list[Inequalities], gap: float
 ) -> np.ndarray | None:
     """Return the best step if the other rows keep their sides, and set the prices.
 
     It stays inside the bounds, by a margin that costs about the relative `gap`.
     """
-    _, gradient, hessian = charged
+    _, gradient, hessian = cost
+    for each, charge in zip(bounds, charges, strict=True):
+        gradient = gradient + each.gamma * charge.gradient
+        hessian = hessian + each.gamma * charge.hessian
     tables = [each.table(each.near) for each in bounds]
     rows, first, price, curvature = map(np.concatenate, zip(*tables, strict=True))
     is_soft, model = curvature > 0, daqp.Model()

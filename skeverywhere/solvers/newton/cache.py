@@ -17,6 +17,7 @@ from skeverywhere._core.rows import Rows
 from skeverywhere._core.sample import equal_weights
 from skeverywhere.models.linear import FeatureMap, LinearFunction, featurize
 from skeverywhere.models.moments import column_moments
+from skeverywhere.solvers.newton.active_set import PathPoint
 from skeverywhere.solvers.newton.basis import View, fit_basis, mean_squares
 from skeverywhere.solvers.newton.conjugate_gradients import IterativeSystem
 from skeverywhere.solvers.newton.design import Design, combine, make_design
@@ -54,6 +55,7 @@ class Cache:
         self._sources: dict[Inputs, _Source] = {}
         self._direct: DirectSystem | None = None
         self._previous: Tensor | None = None
+        self.path: list[PathPoint] = []
 
         # A hard bound holds on a row however light, so the basis must resolve every row.
         lightest = settings.lightest_weight / self._group.total(len(problem.train))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,17 @@ from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.program import Part, Program
 
 LARGEST_MARGIN = 1e-7  # Inside a bound, in typical excesses.
+
+
+class Charge(NamedTuple):
+    """What some failing rows cost for each unit of gamma, as a quadratic in the step."""
+
+    rows: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+    def after(self, step: np.ndarray) -> "Charge":
+        return self._replace(gradient=self.gradient + self.hessian @ step)
 
 
 class Inequalities:
@@ -37,11 +49,11 @@ class Inequalities:
         self._spread, self._gain = scales.spread, part.gain
         self._weight = envelope.weight.numpy(force=True)[:, 0]
         self._edge = np.broadcast_to(limit.numpy(force=True)[:, 0] / unit, len(z))
-        self._gamma = envelope.gamma if self.is_soft else 0.0
+        self.gamma = envelope.gamma if self.is_soft else 0.0
         self._loss_unit = scales.unit
         self._first = self._at_anchor = self._last = self._excess(z)
         self._n_pieces = len(self._first) // len(z)
-        self._fails = self._is_charged = np.zeros(len(self._first), dtype=bool)
+        self._fails = np.zeros(len(self._first), dtype=bool)
         self.prices = np.empty(0)  # Of the near ones.
         self.split()
 
@@ -79,15 +91,18 @@ class Inequalities:
         self.near = np.concatenate([self.near, index])
         self._fails[index] = False
 
-    def charge(self, gradient: np.ndarray, hessian: np.ndarray) -> None:
-        """Add the cost of the rows that have come to fail, and take off that of those that left."""
-        changed = np.flatnonzero(self._fails != self._is_charged)
-        for block in blocks(len(changed), len(gradient)):
+    def charge(self, earlier: Charge | None) -> Charge:
+        """Return the cost of the rows that fail, from an earlier one if fewer rows differ."""
+        n_failing, size = np.count_nonzero(self._fails), self._design.size
+        if earlier is None or np.count_nonzero(self._fails != earlier.rows) > n_failing:
+            earlier = Charge(np.zeros_like(self._fails), np.zeros(size), np.zeros((size, size)))
+        changed, (_, gradient, hessian) = np.flatnonzero(self._fails != earlier.rows), earlier
+        for block in blocks(len(changed), size):
             rows, first, price, curvature = self.table(changed[block])
-            sign = np.where(self._fails[changed[block]], 1.0, -1.0)
-            hessian += rows.T @ ((sign * curvature)[:, None] * rows)
-            gradient += sign * (price + curvature * first) @ rows
-        self._is_charged = self._fails.copy()
+            sign = np.where(self._fails[changed[block]], 1.0, -1.0) / self.gamma
+            hessian = hessian + rows.T @ ((sign * curvature)[:, None] * rows)
+            gradient = gradient + sign * (price + curvature * first) @ rows
+        return Charge(self._fails.copy(), gradient, hessian)
 
     def table(self, index: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return each e's gradient and first value, and its cost's first and second derivative."""
@@ -100,7 +115,7 @@ class Inequalities:
         return gradients, self._first[index], *self._charges(rows)
 
     def _charges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scale = self._weight[rows] * (self._gamma * self._unit**2 / self._loss_unit)
+        scale = self._weight[rows] * (self.gamma * self._unit**2 / self._loss_unit)
         if not isinstance(self._envelope.loss, BinaryLogLoss):
             return 2 * scale * self._edge[rows], 2 * scale
         # The log loss is expanded where the row is, or for a row inside its bound, at the bound.
@@ -135,12 +150,12 @@ class Inequalities:
 
     def multipliers(self) -> Tensor:
         """Return μ for each row of a soft bound, and for each piece of a hard one."""
-        rows, mu = self.near // self._n_pieces, self._gamma * self._fails
+        rows, mu = self.near // self._n_pieces, self.gamma * self._fails
         if self.is_soft:
             # Inside the margin the loss is a little less steep than at the bound.
             price, curvature = self._charges(rows)
             shares = self.prices / np.maximum(price + curvature * self._last[self.near], price / 2)
-            near = self._gamma * np.where(shares > 1 - 1e-9, 1.0, shares)
+            near = self.gamma * np.where(shares > 1 - 1e-9, 1.0, shares)
         else:
             near = self.prices * (self._loss_unit / self._unit) / self._weight[rows]
         mu[self.near] = near

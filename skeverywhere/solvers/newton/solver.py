@@ -129,7 +129,7 @@ def _solve_in(
         # A user who watches the steps, or allows few, would not expect one that does all the work.
         solved = None
         if local and not settings.is_watched and max_iter >= cache.settings.fewest_qp_steps:
-            solved = active_set_start(program, local, guess.theta, settings.tol)
+            solved = active_set_start(program, local, guess.theta, settings.tol, cache.path)
         return solved or head_start(program, system, guess, settings.tol)
 
     outcome = minimize(

@@ -1,6 +1,6 @@
 """The Newton equation, solved by factorisation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -163,6 +163,11 @@ class DirectSystem:
             term = self._term(part)
             self._by_term[term] = known.get(term) or self._lazy_hessian(part)
             self.hessians.append(self._by_term[term])
+
+    @property
+    def terms(self) -> list[Hashable]:
+        """What identifies the program's parts, apart from their tolerances and gammas."""
+        return [(*self._term(part), bool(part.envelope.gamma)) for part in self._program.parts]
 
     def _term(self, part: Part) -> tuple[Design, RowLoss, Key]:
         return self._program.designs[part.source], part.envelope.loss, part.key
