@@ -37,7 +37,9 @@ class Termination(NamedTuple):
             feasible = not schedule.overshoot(iterate, hard_only=True)
             n_waited += feasible
             ready = feasible and n_waited > program.settings.patience
-        if not (program.stated and (ready or last)):  # A mere start needs no proof.
+        # After an attempt that gave no bound, the step was an exact one, too costly to waste.
+        is_due, was_exact = ready or last, self.missed is TRIVIAL
+        if not (program.stated and (is_due or was_exact)):  # A mere start needs no proof.
             return Termination(self.proof, floor, goal, n_waited, self.n_attempts, ready)
 
         iterate.release()
@@ -45,5 +47,6 @@ class Termination(NamedTuple):
         before.release()
         proof = attempt if attempt.bound >= self.proof.bound - goal / 10 else self.proof
         certified = ready and primal - proof.bound <= 0.9 * goal
-        missed = None if certified else attempt
-        return Termination(proof, floor, goal, n_waited, self.n_attempts + 1, certified, missed)
+        missed = attempt if is_due and not certified else None
+        n_attempts = self.n_attempts + is_due
+        return Termination(proof, floor, goal, n_waited, n_attempts, certified, missed)
