@@ -33,7 +33,7 @@ def column_means(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
     if sparse.issparse(data):
         mean = _summed(data.T @ shares, group)
         return np.where(np.abs(mean - first) <= 1e-12 * np.abs(first), first, mean)
-    mean = _summed(sum(shares[block] @ data[block] for block in blocks(*data.shape)), group)
+    mean = _summed(np.sum([shares[b] @ data[b] for b in blocks(*data.shape)], axis=0), group)
     if (np.abs(mean - first) >= 1e-4 * np.abs(first)).all():  # No offset has cost it digits.
         return mean
     shifts = [shares[block] @ (data[block] - first) for block in blocks(*data.shape)]
