@@ -16,6 +16,7 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import PolynomialFeatures
 
 from skeverywhere import (
+    Huber,
     InfeasibleToleranceError,
     Invariance,
     Kernel,
@@ -269,6 +270,18 @@ def test_large_multipliers_do_not_widen_the_allowance_for_rounding():
     certificate = PointwiseConstrainedClassifier(0.5, np.inf).fit(X, y).certificate_
     assert certificate.status == "optimal"
     assert certificate.gap <= 3e-8 * certificate.primal
+
+
+@pytest.mark.parametrize("seed", [13, 41, 46])
+def test_a_gap_just_above_tol_is_not_put_down_to_rounding(seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.integers(0, 3400, (200, 1)), rng.integers(0, 7000, (200, 1))
+    X = np.hstack([*counts, 10 * rng.random((200, 4))])
+    y = X[:, 0] + X[:, 1]
+    tolerance = np.median(np.abs(Ridge(0.01).fit(X, y).predict(X) - y))
+    fitted = PointwiseConstrainedRegressor(tolerance, np.inf, loss=Huber(400.0)).fit(X, y)
+    assert fitted.certificate_.status == "optimal"
+    assert fitted.certificate_.primal == pytest.approx(1e-4, rel=1e-7)  # alpha/2 times 1² + 1².
 
 
 def test_an_ill_conditioned_basis_close_to_the_smallest_tolerance():

@@ -180,13 +180,14 @@ def _is_easy(program: Program) -> bool:
 
 
 def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:
-    """Say whether a certified solve has settled for much more than `tol`, because of rounding."""
-    primal = outcome.progress.primal
-    if outcome.ending is not Ending.CERTIFIED or outcome.rounding <= tol * primal:
+    """Say whether a certified solve has settled for more than `tol`, because of rounding."""
+    wanted = tol * outcome.progress.primal
+    if outcome.ending is not Ending.CERTIFIED or outcome.rounding <= wanted / 10:
         return False
     gap = objective(problem, function) - outcome.proof.bound
     negligible = 1e-14 if problem.task.outputs_are_predictions else 1e-15
-    return gap > 10 * tol * primal + negligible * problem.task.unit
+    is_near_miss = wanted < gap <= 10 * wanted
+    return is_near_miss or gap > 10 * wanted + negligible * problem.task.unit
 
 
 def _best_between(problem: Problem, start: LinearFunction, end: Function) -> LinearFunction:
