@@ -244,7 +244,7 @@ def real_tables(folder, device):
             model = ours(classifies, device)
             (seconds,) = medians(lambda: model.fit(X, y), n_repeats=3)  # noqa: B023
             checked(model, X, y)
-            print(f"{name}, {len(X):,}x{X.shape[1]}, {scaling}: {seconds:.2f} s")
+            print(f"{name}, {len(X):,}x{X.shape[1]}, {scaling}: {seconds:.3f} s")
 
 
 BENCHMARKS = [
