@@ -110,7 +110,7 @@ def _check(
 def _excess(term: Term, outputs: Outputs) -> float:
     """Return the largest error less its tolerance."""
     assert term.tolerance is not None
-    return (term.loss.error(term.combine(outputs), term.target) - term.tolerance).max().item()
+    return (term.errors(outputs) - term.tolerance).max().item()
 
 
 def _rounding(
@@ -142,7 +142,7 @@ def _rounding(
     unavoidable, _ = change(4 * ROUNDING * (abs(task.baseline).max() + task.spread))
     negligible = task.loss.at_error(NEGLIGIBLE_ERROR * task.spread) * (not task.is_classification)
     excused = min(plain, unavoidable + negligible) + min(amplified, 1e3 * unavoidable)
-    if any(term.hard and term.constant == 0 for term in problem.terms.values()):
+    if any(term.constant == 0 for term in problem.hard.values()):
         excused += min(amplified, STEP_SHARE * primal)  # A tiny step must exceed the noise.
     return possible, min(possible, excused + EXCUSED_SHARE * primal)
 

@@ -20,8 +20,7 @@ def violation(error: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
 def violations(term: Term, outputs: Outputs) -> np.ndarray:
     if term.tolerance is None:
         return np.zeros(len(term))
-    error = term.loss.error(term.combine(outputs), term.target)
-    return violation(error.numpy(), term.tolerance.numpy())
+    return violation(term.errors(outputs).numpy(), term.tolerance.numpy())
 
 
 def hinge_and_complementarity(
@@ -34,8 +33,7 @@ def hinge_and_complementarity(
 
 def holds(problem: Problem, outputs: Outputs) -> bool:
     """Say whether every hard constraint holds."""
-    hard = (term for term in problem.terms.values() if term.hard)
-    return not problem.group.total(any(violations(term, outputs).any() for term in hard))
+    return not problem.group.total(any(violations(t, outputs).any() for t in problem.hard.values()))
 
 
 def penalty(problem: Problem, function: Function) -> float:
@@ -48,7 +46,7 @@ def cost_and_complementarity(
     """Return the objective without its penalty and its hard constraints, and complementarity."""
     cost = complementarity = 0.0
     for key, term in problem.terms.items():
-        losses = term.loss.value(term.combine(outputs), term.target)
+        losses = term.losses(outputs)
         if term.cost:
             cost += term.cost * (term.weight * losses).sum().item()
         if not term.constrained:

@@ -77,10 +77,8 @@ class Term:
     def extended(self, other: "Term") -> "Term":
         """Return this bound on another's rows too, each of them weighing as much as its own."""
         assert self.tolerance is not None and other.tolerance is not None
-        pairs, share = (
-            zip(self.inputs, other.inputs, strict=True),
-            len(self) / (len(self) + len(other)),
-        )
+        pairs = zip(self.inputs, other.inputs, strict=True)
+        share = len(self) / (len(self) + len(other))
         return replace(
             self,
             inputs=tuple((sign, rows.extended(more)) for (sign, rows), (_, more) in pairs),
@@ -95,6 +93,13 @@ class Term:
             sign * outputs(rows) if sign != 1 else outputs(rows) for sign, rows in self.inputs
         )
         return sum(rest, first)
+
+    def losses(self, outputs: Outputs) -> Tensor:
+        return self.loss.value(self.combine(outputs), self.target)
+
+    def errors(self, outputs: Outputs) -> Tensor:
+        """Return each row's error, in the units of the tolerance."""
+        return self.loss.error(self.combine(outputs), self.target)
 
 
 def error_bound_terms(bound: Term) -> dict[Key, Term]:
@@ -126,6 +131,19 @@ class Problem:
     def error_bound(self) -> dict[Key, Term]:
         """The terms of the bound on the training rows' errors. They share rows and tolerances."""
         return {key: term for key, term in self.terms.items() if key[0] == ERROR_BOUND}
+
+    @property
+    def hard(self) -> dict[Key, Term]:
+        return {key: term for key, term in self.terms.items() if term.hard}
+
+    @property
+    def in_force(self) -> dict[Key, Term]:
+        """The terms that bear on the solution: all but bounds that are absent or have no gamma."""
+        return {key: term for key, term in self.terms.items() if term.cost or term.constrained}
+
+    @property
+    def objective(self) -> Term:
+        return next(term for term in self.terms.values() if term.cost)
 
     @property
     def typical(self) -> tuple[Rows, Tensor]:

@@ -52,6 +52,16 @@ class Sample:
     encode: Callable[[Any], Rows]  # From raw rows, through the preprocessor.
     group: Group
 
+    @classmethod
+    def of(cls, X: Any, y: Any, task: Task, encode: Callable[[Any], Rows], group: Group) -> Self:
+        """Check and encode raw rows of equal weight, with or without targets."""
+        X = unwrap_tensor(X)
+        rows = encode(X)
+        if y is not None:
+            y = task.check(unwrap_tensor(y))
+            check_lengths(len(rows), y)
+        return cls(X, y, rows, *normalized_weights(None, len(rows), group), task, encode, group)
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -63,15 +73,11 @@ class Sample:
 
     def other(self, X: Any, y: Any = None) -> Self:
         """Return a sample of other raw rows, equally weighted."""
-        X = unwrap_tensor(X)
-        rows = self.encode(X)
+        other = self.of(X, y, self.task, self.encode, self.group)
         if isinstance(X, list | tuple) and isinstance(self.X, np.ndarray):
-            X = np.asarray(X)  # A user's function of the rows meets one kind of container.
-        if y is not None:
-            y = self.task.check(unwrap_tensor(y))
-            check_lengths(len(rows), y)
-        weight, total = normalized_weights(None, len(rows), self.group)
-        return replace(self, X=X, y=y, rows=rows, weight=weight, total_weight=total)
+            # A user's function of the rows meets one kind of container.
+            return replace(other, X=np.asarray(X))
+        return other
 
     def subset(self, index: np.ndarray) -> Self:
         return replace(

@@ -320,7 +320,7 @@ class Fitter:
 
     def _read_errors(self, ordinary: Function) -> None:
         term, weights, group = self.data.errors, self.data.weights, self.data.group
-        errors = term.loss.error(term.combine(output_cache(ordinary)), term.target).numpy()
+        errors = term.errors(output_cache(ordinary)).numpy()
         if group.size > 1:
             shards = group.gather((errors, np.ones(len(errors)) if weights is None else weights))
             errors, weights = map(np.concatenate, zip(*shards, strict=True))

@@ -139,9 +139,10 @@ def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, n
 
 def mean_loss(train: Sample, function: Function | None) -> float:
     """Return a model's mean loss, or that of the best constant."""
-    term, z = train.term(train.task.loss), torch.tensor(train.task.baseline).expand(len(train), -1)
-    z = z if function is None else term.combine(output_cache(function))
-    return train.group.total((term.weight * term.loss.value(z, term.target)).sum().item())
+    constant = torch.tensor(train.task.baseline).expand(len(train), -1)
+    outputs = (lambda rows: constant) if function is None else output_cache(function)
+    losses = train.term(train.task.loss).losses(outputs)
+    return train.group.total((train.weight * losses).sum().item())
 
 
 def infeasibility_error(

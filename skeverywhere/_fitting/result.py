@@ -13,8 +13,8 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.objective import violation
 from skeverywhere._core.problem import Function, Key, Outputs, Term, output_cache
-from skeverywhere._core.rows import Rows, Table, unwrap_tensor
-from skeverywhere._core.sample import Sample, check_lengths, equal_weights
+from skeverywhere._core.rows import Rows, Table
+from skeverywhere._core.sample import Sample
 from skeverywhere._core.tasks import Task
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._fitting.encoder import Encoder
@@ -76,13 +76,12 @@ class Predictor:
     @torch_defaults()
     def measure_with_losses(self, sample: Sample, outputs: Outputs) -> tuple[Measures, np.ndarray]:
         """Add each row's loss, which counts both sides even where the bound sees one."""
-        term = sample.term(self.task.loss)
-        losses = term.loss.value(term.combine(outputs), term.target).numpy()
+        losses = sample.term(self.task.loss).losses(outputs).numpy()
         return self._measures(self._terms(sample, None), outputs), losses
 
     @staticmethod
     def _measures(terms: list[Term], outputs: Outputs) -> Measures:
-        error = np.array([t.loss.error(t.combine(outputs), t.target).numpy() for t in terms])
+        error = np.array([term.errors(outputs).numpy() for term in terms])
         tolerance = np.array([np.asarray(term.tolerance) for term in terms])
         if len(terms) == 1:
             return Measures(error[0], tolerance[0])
@@ -93,12 +92,8 @@ class Predictor:
     @torch_defaults()
     def sample(self, X: Table, y: Table) -> Sample:
         """Check and encode raw rows. They then serve every fit on one path."""
-        X, group = self.encoder.raw(X), Group()
-        rows, targets = self.encoder(X), None if y is None else self.task.check(unwrap_tensor(y))
-        if targets is not None:
-            check_lengths(len(rows), targets)
-        weight, encode = equal_weights(len(rows), group), self.encoder.like(X).alike
-        return Sample(X, targets, rows, weight, len(rows), self.task, encode, group)
+        X = self.encoder.raw(X)
+        return Sample.of(X, y, self.task, self.encoder.like(X).alike, Group())
 
     def _terms(self, sample: Sample, name: str | None) -> list[Term]:
         if name is None:

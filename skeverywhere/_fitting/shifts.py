@@ -58,7 +58,7 @@ class EqualSteps:
         assert isinstance(function, LinearFunction)
         sums = np.abs(function.coef) @ (self._sizes + self._step(term)) + np.abs(function.intercept)
         rounding = 4 * (len(self._sizes) + 2) * EPS * sums.max()
-        if term.loss.error(term.combine(output_cache(function)), term.target) < -rounding:
+        if term.errors(output_cache(function)) < -rounding:
             return np.broadcast_to(0.0, len(self._train))
         alone = Monotonic(constraint._transforms[part], label=constraint.label)
         return violations(alone._terms(self._train)[0], output_cache(function))

@@ -132,7 +132,7 @@ def _parameters(model: Boosting, problem: Problem, n_stacked: int, seed: int) ->
         "lambda_l2": model.reg_lambda,
         "monotone_constraints": None if model._input_signs is None else model._input_signs.tolist(),
         # A hard constraint may need a single row split off. Otherwise this is LightGBM's default.
-        "min_data_in_bin": 1 if any(term.hard for term in problem.terms.values()) else 3,
+        "min_data_in_bin": 1 if problem.hard else 3,
         "feature_pre_filter": False,
         # Otherwise LightGBM times two methods, whose sums differ in their last digits.
         "force_row_wise": True,

@@ -69,18 +69,13 @@ class Lagrangian:
 
     def __init__(self, problem: Problem, stack: Stack, outputs: Outputs) -> None:
         self._problem, self._stack, self._outputs = problem, stack, outputs
-        objective = next(key for key, term in problem.terms.items() if term.cost)
-        unit = typical_change(problem.terms[objective], problem)
-        self._terms = {
-            key: BoostedTerm(term, problem, unit)
-            for key, term in problem.terms.items()
-            if term.cost or term.constrained
-        }
+        unit = typical_change(problem.objective, problem)
+        self._terms = {key: BoostedTerm(t, problem, unit) for key, t in problem.in_force.items()}
         self._constraints = [each for each in self._terms.values() if each.term.constrained]
         self._ties: dict[Rows, np.ndarray] = {}
         self.update()
         # LightGBM's limits on a leaf are absolute, so a typical row's curvature is made 1.
-        first = self._terms[objective]
+        first = next(each for each in self._terms.values() if each.term.cost)
         typical = (first.weight[:, None] * first.curvature).mean()
         self._scale = 1 / (typical or unit / problem.task.spread**2 / len(first.term))
 

@@ -68,7 +68,7 @@ class Boost(Solver):
 
         advice = None
         if not finished:
-            compares = any(term.hard and len(term.inputs) > 1 for term in problem.terms.values())
+            compares = any(len(term.inputs) > 1 for term in problem.hard.values())
             advice = STOPPED if stopped else UNMET.format(n_iter) + DIFFERENCES * compares
         return Solution(ensemble.function(), lagrangian.multipliers(), n_iter, advice=advice)
 

@@ -144,7 +144,7 @@ class Cache:
             return Cache(problem, self.features, self.device, self.settings, self._encoded)
 
     def program(self, problem: Problem) -> Program:
-        terms = {k: term for k, term in problem.terms.items() if term.cost or term.constrained}
+        terms = problem.in_force
         # Terms share outputs if they have the same inputs, and all or none of them read residuals.
         shared = list(dict.fromkeys((term.inputs, _has_origin(term)) for term in terms.values()))
         parts: list[Part] = []

@@ -43,8 +43,7 @@ class Prover:
     """Looks for evidence against bounds on one set of rows."""
 
     def __init__(self, problem: Problem, cache: Cache, relax: bool = False) -> None:
-        hard = {key: term for key, term in problem.terms.items() if term.hard}
-        self._problem, self._relax = replace(problem, alpha=0.0, terms=hard), relax
+        self._problem, self._relax = replace(problem, alpha=0.0, terms=problem.hard), relax
         # Directions that the penalty or the soft terms outweighed need their own scaling here.
         self._cache = cache.unpenalized(self._problem)
         self._theta, self.settings = self._cache.parameters(None), cache.settings
@@ -112,9 +111,8 @@ def examine(problem: Problem, cache: Cache, work: float = math.inf) -> Feasibili
 
     Once there is a proof, `work` limits the multiplications that go into a stronger one.
     """
-    hard = {key: term for key, term in problem.terms.items() if term.hard}
     bound = {key: term for key, term in problem.error_bound.items() if term.hard}
-    others = {key: term for key, term in hard.items() if key not in bound}
+    others = {key: term for key, term in problem.hard.items() if key not in bound}
     prover = Prover(problem, cache)
     if others and (evidence := _irreducible(prover, others)):
         return Feasibility(Conflict(evidence.rows, math.inf), prover.function())

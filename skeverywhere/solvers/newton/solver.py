@@ -111,7 +111,6 @@ def _solve_in(
             raise Infeasible(conflict)
         return nearest
 
-    hard = any(term.hard for term in problem.terms.values())
     system = cache.system(program)
     local = system if isinstance(system, DirectSystem) and program.group.size == 1 else None
     if local and not settings.needs_proof and start is None and _is_easy(program):
@@ -132,15 +131,8 @@ def _solve_in(
             solved = active_set_start(program, local, guess.theta, settings.tol, cache.path)
         return solved or head_start(program, system, guess, settings.tol)
 
-    outcome = minimize(
-        program,
-        system,
-        first_iterate(),
-        settings.tol,
-        max_iter,
-        observe,
-        nearest_to_feasible if hard else None,
-    )
+    diverged = nearest_to_feasible if problem.hard else None
+    outcome = minimize(program, system, first_iterate(), settings.tol, max_iter, observe, diverged)
     function, advice = cache.function(outcome.theta), ADVICE[outcome.ending]
     # A fit that the user cut short stays as it is.
     is_stuck = outcome.ending is Ending.STALLED or outcome.n_iter == cache.settings.max_iter

@@ -39,9 +39,7 @@ def equally_weighted(term: Term, group: Group) -> Term:
 def straighten(problem: Problem) -> tuple[Problem, dict[Key, Tensor]]:
     """Return an equivalent problem, and the factors on the changed terms' multipliers."""
     terms, slopes = dict(problem.terms), {}
-    for key, term in problem.terms.items():
-        if not term.hard:
-            continue
+    for key, term in problem.hard.items():
         even = equally_weighted(term, problem.group)
         bound, slope = straighten_term(even)
         if even is not term:

@@ -102,7 +102,7 @@ class Average:
         outputs = {rows: self._blend(rows, weights) for rows in self.responses}
         total = weights.new_zeros(())
         for term in self.terms:
-            losses = term.loss.value(term.combine(outputs.__getitem__), term.target)
+            losses = term.losses(outputs.__getitem__)
             values = term.cost * losses
             if term.constrained:
                 gamma = steepness if term.hard else term.gamma

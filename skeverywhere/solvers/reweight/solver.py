@@ -85,8 +85,7 @@ class Reweight(Solver):
             for key, term in problem.terms.items()
             if term.constrained
         }
-        hard = any(term.hard for term in problem.terms.values())
-        n_rounds = settings.max_iter or (N_ROUNDS_HARD if hard else N_ROUNDS)
+        n_rounds = settings.max_iter or (N_ROUNDS_HARD if problem.hard else N_ROUNDS)
         most_rounds = settings.max_iter or MOST_ROUNDS_HARD
         rng = np.random.default_rng(settings.seed)
         ordinary = _ordinary_fit(start)
@@ -171,12 +170,9 @@ def _weighted_rows(problem: Problem, active: list[Ascent]) -> tuple[Any, np.ndar
 def _record(problem: Problem, average: Average, ascents: dict[Key, Ascent]) -> dict[str, float]:
     """Describe the average so far, as a row of `history_`."""
     outputs = {rows: average.outputs(rows) for rows in problem.views}.__getitem__
-    terms = problem.terms.values()
     objective, _ = cost_and_complementarity(problem, outputs, {})
-    loss = sum(
-        (t.weight * t.loss.value(t.combine(outputs), t.target)).sum() for t in terms if t.cost
-    )
-    violation = np.concatenate([violations(term, outputs) for term in terms])
+    loss = (problem.objective.weight * problem.objective.losses(outputs)).sum()
+    violation = np.concatenate([violations(term, outputs) for term in problem.terms.values()])
     multipliers = np.concatenate([a.multipliers.numpy() for a in ascents.values()] or [np.zeros(1)])
     return {
         "objective": objective,

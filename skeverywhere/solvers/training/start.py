@@ -52,7 +52,7 @@ def _through_the_link(problem: Problem) -> Problem:
 
     Under exp(output), the mean target is a start from which no optimiser returns.
     """
-    task, objective = problem.task, next(term for term in problem.terms.values() if term.cost)
+    task, objective = problem.task, problem.objective
     if task.is_classification or not isinstance(objective.loss, CallableLoss):
         return problem
 

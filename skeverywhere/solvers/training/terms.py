@@ -128,13 +128,8 @@ class LiveProblem:
 
     def __init__(self, problem: Problem, trainable: Trainable) -> None:
         self.problem, self.trainable = problem, trainable
-        objective = next(term for term in problem.terms.values() if term.cost)
-        objective_unit = typical_change(objective, problem)
-        self.terms: dict[Key, LiveTerm] = {
-            key: LiveTerm(term, problem, objective_unit, trainable)
-            for key, term in problem.terms.items()
-            if term.cost or term.constrained
-        }
+        unit = typical_change(problem.objective, problem)
+        self.terms = {k: LiveTerm(t, problem, unit, trainable) for k, t in problem.in_force.items()}
         self.constraints = [live for live in self.terms.values() if live.term.constrained]
         aligned: dict[Rows, list[LiveTerm]] = {}
         for live in self.terms.values():

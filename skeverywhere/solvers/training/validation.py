@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_consistent_length
 
 from skeverywhere._core.problem import BOUND, Key, Problem, Solution, Term
-from skeverywhere._core.rows import Rows, unwrap_tensor
-from skeverywhere._core.sample import equal_weights
+from skeverywhere._core.rows import Rows
+from skeverywhere._core.sample import Sample
 from skeverywhere.solvers.training.terms import LiveProblem
 
 LOSS = ("loss", 0)
@@ -92,10 +92,7 @@ def _draw(problem: Problem, fraction: float, rng: np.random.Generator) -> np.nda
 def given_rows(problem: Problem, X: Any, y: Any, criterion: str) -> Problem:
     """Return the problem of judging a model on a user's raw rows."""
     task, bound = problem.task, problem.terms[BOUND]
-    rows, y = problem.encode(unwrap_tensor(X)), task.check(unwrap_tensor(y))
-    check_consistent_length(rows.data, y)
-    weight = equal_weights(len(rows), problem.group)
-    terms = {}
+    sample, terms = Sample.of(X, y, task, problem.encode, problem.group), {}
     if criterion == "objective" and bound.constrained and not bound.hard:
         assert bound.tolerance is not None
         if bound.tolerance.min() < bound.tolerance.max():
@@ -103,11 +100,10 @@ def given_rows(problem: Problem, X: Any, y: Any, criterion: str) -> Problem:
                 "With a tolerance per row, criterion='objective' needs a fraction as validation. "
                 "For rows of your own, pass criterion='loss'."
             )
-        tolerance = bound.tolerance[:1].expand(len(rows))
-        target = task.target(y, bound.loss)
-        for key, side in problem.error_bound.items():
-            terms[key] = Term(((1.0, rows),), side.loss, target, weight, 0.0, tolerance, side.gamma)
-    return replace(problem, terms=terms, train=rows, y=task.encode(y), weight=weight)
+        term = partial(sample.term, tolerance=bound.tolerance[0].item(), gamma=bound.gamma)
+        terms = {key: term(side.loss) for key, side in problem.error_bound.items()}
+    y = task.encode(sample.targets)
+    return replace(problem, terms=terms, train=sample.rows, y=y, weight=sample.weight)
 
 
 class EarlyStopping:
