@@ -27,6 +27,8 @@ class Constraint(Configurable, ABC):
     """A requirement on each row, which compiles to terms."""
 
     gamma: float
+    # If so, a tolerance of zero asks for equality, which rounding alone would break.
+    _bounds_a_distance = False
 
     def __sklearn_clone__(self) -> Self:
         """Share any rows with the clone, in place of copying them for every candidate."""
@@ -35,11 +37,6 @@ class Constraint(Configurable, ABC):
 
     @property
     def _has_own_rows(self) -> bool:
-        return False
-
-    @property
-    def _bounds_a_distance(self) -> bool:
-        """Whether a tolerance of zero asks for equality, which rounding alone would break."""
         return False
 
     @property
@@ -135,6 +132,8 @@ class Invariance(_Difference):
     array([0.1, 1. ])
     """
 
+    _bounds_a_distance = True
+
     def __init__(
         self, transform: Transform, tolerance: Tolerance, gamma: float = np.inf, *, X: Any = None
     ) -> None:
@@ -142,10 +141,6 @@ class Invariance(_Difference):
         self.tolerance = tolerance
         self.gamma = gamma
         self.X = X
-
-    @property
-    def _bounds_a_distance(self) -> bool:
-        return True
 
     def _terms(self, sample: Sample) -> list[Term]:
         if self._has_own_rows and isinstance(self.tolerance, Mapping | Relative):
@@ -232,6 +227,8 @@ class RequiredCases(Constraint):
     ['yes']
     """
 
+    _has_own_rows = True
+
     def __init__(
         self,
         X: Any,
@@ -248,11 +245,7 @@ class RequiredCases(Constraint):
         self.margin = margin
 
     @property
-    def _has_own_rows(self) -> bool:
-        return True
-
-    @property
-    def _bounds_a_distance(self) -> bool:
+    def _bounds_a_distance(self) -> bool:  # type: ignore[override]
         return self.margin is None
 
     def _own_sample(self, train: Sample) -> Sample:
@@ -321,10 +314,8 @@ class LinearConstraint(Constraint):
         views = [sample.rows if step is None else _transformed(sample, step) for step in steps]
         loss, target = sample.task.decrease(None)
         bounds = sample.per_row(evaluate_tolerance(self.tolerance, sample, signed=True))
-        inputs, targets = (
-            tuple(zip(signs.tolist(), views, strict=True)),
-            -target.expand(len(sample), -1),
-        )
+        inputs = tuple(zip(signs.tolist(), views, strict=True))
+        targets = -target.expand(len(sample), -1)
         return [Term(inputs, loss, targets, sample.weight, 0.0, bounds, self._checked_gamma())]
 
 

@@ -1,7 +1,6 @@
 """Containers of model inputs: dense, sparse, or left as the user gave them."""
 
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -107,7 +106,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
     return np.concatenate(parts)
 
 
-class Rows(ABC):
+class Rows:
     """Model inputs, after the preprocessor. Two terms share a view by sharing this object."""
 
     def __init__(self, data: Any) -> None:
@@ -122,9 +121,9 @@ class Rows(ABC):
     def extended(self, other: Self) -> Self:
         return type(self)(concatenate([self.data, other.data]))
 
-    @abstractmethod
     def take(self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64) -> Any:
-        """Return a batch for a torch model to read."""
+        """Return a batch as the model reads it."""
+        return _safe_indexing(self.data, index)
 
     def same_as(self, other: Self) -> np.ndarray:
         """Mark the rows that are known to equal their counterparts in `other`."""
@@ -203,8 +202,11 @@ def numeric_rows(X: Any, *, allow_nd: bool = False) -> DenseRows | SparseRows:
         raise
     if not sparse.issparse(X):
         return DenseRows(X)
-    matrix = sparse.csr_array(X, dtype=np.float64)
+    return SparseRows(canonical(sparse.csr_array(X, dtype=np.float64)))
+
+
+def canonical(matrix: sparse.csr_array) -> sparse.csr_array:
     if not matrix.has_canonical_format:  # SciPy would later sort the user's own arrays in place.
         matrix = matrix.copy()
         matrix.sum_duplicates()
-    return SparseRows(matrix)
+    return matrix

@@ -14,7 +14,7 @@ def conflict_of_twins(problem: Problem) -> Conflict | None:
     term = problem.terms[BOUND]
     if not term.hard or term.tolerance is None or isinstance(term.loss, CallableLoss):
         return None
-    if getattr(term.loss, "side", "both") != "both" and len(problem.error_bound) == 1:
+    if term.loss.side != "both" and len(problem.error_bound) == 1:
         return None
     tolerance, identities = term.tolerance.numpy(), term.inputs[0][1].identities()
     bounded = np.flatnonzero(np.isfinite(tolerance))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skeverywhere._core.certificate import Check
 from skeverywhere._core.digits import rounded_up
+from skeverywhere._core.extras import require
 from skeverywhere._core.verdict import COLOURS, Verdict
-from skeverywhere.inspection._extras import require
 from skeverywhere.inspection.guarantees import ViolationBound
 
 if TYPE_CHECKING:

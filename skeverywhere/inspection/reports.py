@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skeverywhere._core.extras import require
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._fitting.reporting import CROSS_FITTED
 from skeverywhere._fitting.result import Measures
-from skeverywhere.inspection._extras import require
 from skeverywhere.metrics._rows import per_row
 
 if TYPE_CHECKING:

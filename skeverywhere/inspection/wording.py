@@ -57,7 +57,7 @@ def _error(task: Task, loss: RowLoss) -> Quantity:
         return Quantity(f"value of {described(loss.function)}", "in its own units")
     if task.is_classification:
         return Quantity("log loss", "in nats")
-    noun = "error's norm" if task.n_outputs > 1 else SIDES[getattr(loss, "side", "both")]
+    noun = "error's norm" if task.n_outputs > 1 else SIDES[loss.side]
     return Quantity(noun, TARGET_UNITS)
 
 

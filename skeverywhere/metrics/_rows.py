@@ -14,8 +14,8 @@ from skeverywhere._core.losses.residual import SIGNS, SquaredError
 from skeverywhere._core.objective import violation
 from skeverywhere._core.probabilities import predict_proba
 from skeverywhere._core.rows import as_tensor, numeric_targets
-from skeverywhere._core.sklearn_private import check_sample_weight
 from skeverywhere._estimators.unwrap import check_measurable, is_constrained, unwrap
+from skeverywhere._fitting.inputs import check_weights
 from skeverywhere._fitting.result import Measures
 from skeverywhere.tolerances import Tolerance, row_tolerances
 
@@ -61,11 +61,8 @@ def row_violations(
             "constrained estimator, nor a Pipeline or fitted search that ends in one. Pass "
             "tolerance=, and no constraint, to measure its errors."
         )
-    if (
-        tolerance is None
-        and constraint is None
-        and (fit := unwrap(estimator).result).rule == np.inf
-    ):
+    is_own_bound = tolerance is None and constraint is None
+    if is_own_bound and (fit := unwrap(estimator).result).rule == np.inf:
         raise ValueError(
             "The estimator has no error bound, so no row could violate it. Pass "
             f"tolerance=, or constraint= with one of {list(fit.constraints)}."
@@ -144,12 +141,8 @@ def group_rows(groups: Any, X: Any, n_rows: int) -> list[list[int]]:
 
 
 def row_weights(sample_weight: ArrayLike | None, values: np.ndarray) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(len(values))
-    weight = check_sample_weight(sample_weight, values, dtype=np.float64, ensure_non_negative=True)
-    if not weight.any():
-        raise ValueError("sample_weight is zero on every row.")
-    return weight
+    weight = check_weights(sample_weight, values)
+    return np.ones(len(values)) if weight is None else weight
 
 
 def weighted_mean(values: np.ndarray, sample_weight: ArrayLike | None) -> float:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator, clone
-from sklearn.utils import InputTags, _safe_indexing, get_tags, indexable
+from sklearn.utils import InputTags, get_tags, indexable
 
 from skeverywhere._core.probabilities import predict_proba
-from skeverywhere._core.rows import DenseRows, Index, Rows, SparseRows
+from skeverywhere._core.rows import DenseRows, Rows, SparseRows
 from skeverywhere._core.tasks import Task
 from skeverywhere.models.base import Model
 
@@ -19,9 +19,6 @@ SMALLEST_PROBABILITY = 1e-15  # Trees give probabilities of zero, which have no 
 
 class RawRows(Rows):
     """Rows in the user's own container, which the wrapped estimator checks for itself."""
-
-    def take(self, index: Index, device: torch.device, dtype: torch.dtype = torch.float64) -> Any:
-        return _safe_indexing(self.data, index)
 
     def identities(self) -> np.ndarray:
         if sparse.issparse(self.data):
@@ -35,9 +32,8 @@ def response(estimator: Any, rows: Rows, n_classes: int) -> np.ndarray:
     """Return what is averaged: predictions, or with `n_classes` > 0 each class's probability."""
     if n_classes:
         values = np.zeros((len(rows), n_classes))
-        values[:, np.asarray(estimator.classes_, dtype=np.intp)] = predict_proba(
-            estimator, rows.data
-        )
+        seen = np.asarray(estimator.classes_, dtype=np.intp)
+        values[:, seen] = predict_proba(estimator, rows.data)
         return values
     return np.asarray(estimator.predict(rows.data), dtype=np.float64).reshape(len(rows), -1)
 

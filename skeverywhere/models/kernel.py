@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from skeverywhere._core.checks import check_choice, check_count, check_number
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import DenseRows, Rows, as_tensor, blocks, numeric_rows
-from skeverywhere.models.linear import Linear
+from skeverywhere.models.linear import ByValue, Linear
 from skeverywhere.models.moments import column_moments
 
 LARGEST_FEATURE_MATRIX = 2**30  # Entries: 8 GiB.
@@ -63,10 +63,10 @@ class Similarity:
 
 
 @dataclass(frozen=True, eq=False)
-class KernelFeatures:
+class KernelFeatures(ByValue):
     """Features whose dot products equal the kernel, on the span of the landmarks."""
 
-    similarity: Similarity
+    similarity: Similarity = field(compare=False)
     normalization: np.ndarray  # (n_landmarks, n_features)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -75,14 +75,6 @@ class KernelFeatures:
         for block in blocks(len(rows), len(normalization)):
             features[block] = (self.similarity(rows.data[block]) @ normalization).numpy()
         return DenseRows(features)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, KernelFeatures) and np.array_equal(
-            self.normalization, other.normalization
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.normalization.shape)
 
 
 class Kernel(Linear):

@@ -1,6 +1,6 @@
 """Models that are linear in their parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,19 @@ class FeatureMap(Protocol):
     """Fixed features of the rows. Equal maps give equal features."""
 
     def __call__(self, rows: Rows) -> Rows: ...
+
+
+@dataclass(frozen=True, eq=False)
+class ByValue:
+    """Equality for a record of arrays."""
+
+    def __eq__(self, other: object) -> bool:
+        names = (field.name for field in fields(self) if field.compare)
+        pairs = ((getattr(self, name), getattr(other, name)) for name in names)
+        return type(self) is type(other) and all(np.array_equal(a, b) for a, b in pairs)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
 
 def featurize(features: FeatureMap, rows: Rows) -> Rows:

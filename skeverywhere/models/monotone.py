@@ -74,16 +74,9 @@ class MonotoneMLP(MLP):
     Each path has the widths of the `MLP`.
     """
 
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int],
-        *,
-        activation: str,
-        dropout: float,
-        may_rise: np.ndarray,
-        may_fall: np.ndarray,
-    ) -> None:
-        super().__init__(hidden_layer_sizes, activation=activation, dropout=dropout)
+    def __init__(self, mlp: MLP, may_rise: np.ndarray, may_fall: np.ndarray) -> None:
+        super().__init__(mlp.hidden_layer_sizes, activation=mlp.activation, dropout=mlp.dropout)
+        self.mlp = mlp
         self.may_rise = may_rise
         self.may_fall = may_fall
 
@@ -99,11 +92,7 @@ class MonotoneMLP(MLP):
         for before, after in pairwise(paths):
             free = np.tile(before == FREE, (len(after), 1))
             masks.append((free | (before == after[:, None]), free))
-        module = MonotonePerceptron(
-            masks,
-            [len(kinds) * width for width in self._widths()],
-            ACTIVATIONS[self.activation](),
-            self.dropout,
-            torch.Generator().manual_seed(seed),
-        )
+        n_tanh = [len(kinds) * width for width in self._widths()]
+        activation, generator = ACTIVATIONS[self.activation](), torch.Generator().manual_seed(seed)
+        module = MonotonePerceptron(masks, n_tanh, activation, self.dropout, generator)
         return MLPFunction(module, problem).eval()

@@ -10,7 +10,7 @@ from skeverywhere._core.domain import Domain
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import DenseRows, Rows, blocks
 from skeverywhere.models.kernel import LARGEST_FEATURE_MATRIX
-from skeverywhere.models.linear import Linear
+from skeverywhere.models.linear import ByValue, Linear
 
 LARGEST_N_TERMS = 10_000
 
@@ -43,7 +43,7 @@ def chebyshev_products(points: np.ndarray, exponents: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class ChebyshevFeatures:
+class ChebyshevFeatures(ByValue):
     """Products of Chebyshev polynomials in (x − center)/scale, which is in [−1, 1] on a domain."""
 
     center: np.ndarray  # (n_inputs,)
@@ -61,15 +61,6 @@ class ChebyshevFeatures:
             points = (rows.data[block] - self.center) / self.scale
             features[block] = chebyshev_products(points, self.exponents).T
         return DenseRows(features)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ChebyshevFeatures) and all(
-            np.array_equal(getattr(self, name), getattr(other, name))
-            for name in ("center", "scale", "exponents")
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.exponents.shape)
 
 
 class Polynomial(Linear):

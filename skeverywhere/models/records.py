@@ -45,8 +45,6 @@ class RecordRows(Rows):
 
     def _records(self, index: Index) -> list[Any]:
         positions = range(len(self))[index] if isinstance(index, slice) else index
-        if getattr(positions, "dtype", None) == np.bool_:
-            positions = np.flatnonzero(positions)
         return [self.data[int(position)] for position in positions]
 
     def subset(self, index: Index) -> Self:

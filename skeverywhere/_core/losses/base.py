@@ -36,6 +36,7 @@ class RowLoss(ABC):
     of_residual = False  # It depends on z − target alone.
     resolution = 0.0  # Absolute rounding error of a value near zero.
     link = IDENTITY
+    side = "both"  # Of the errors that count.
 
     @abstractmethod
     def value(self, z: Tensor, target: Tensor) -> Tensor:
@@ -162,7 +163,7 @@ class PolyhedralLoss(RowLoss):
         """Return the gradient of a weighted sum of the pieces: the adjoint of `linear`."""
 
     def pieces(self, z: Tensor, target: Tensor) -> Tensor:
-        return self.linear(z, target)
+        return self.linear(z - target if self.of_residual else z, target)
 
     def value(self, z: Tensor, target: Tensor) -> Tensor:
         return row_max(self.pieces(z, target)).squeeze(1)

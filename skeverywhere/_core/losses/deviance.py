@@ -53,7 +53,7 @@ class Deviance(Lopsided, SmoothLoss):
         return self.expand(z, target).value.squeeze(1)
 
     def error(self, z: Tensor, target: Tensor) -> Tensor:
-        return AbsoluteError(self.side).value(z.exp(), target)
+        return super().error(z.exp(), target)
 
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
         parts = list(self._on_both_sides(z, target))

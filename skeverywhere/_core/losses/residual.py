@@ -64,8 +64,18 @@ class LogitDistance(SquaredError):
         return r - r.mean(dim=1, keepdim=True)
 
 
+class Sided(RowLoss):
+    """A loss of one target, whose error is |r|, or on one side r or −r."""
+
+    def on_side(self, side: str) -> Self:
+        return replace(self, side=side)  # type: ignore[type-var]
+
+    def error(self, z: Tensor, target: Tensor) -> Tensor:
+        return AbsoluteError(self.side).value(z, target)
+
+
 @dataclass(frozen=True)
-class HuberError(SmoothLoss):
+class HuberError(Sided, SmoothLoss):
     """ℓ = r² up to |r| = delta and 2·delta·|r| − delta² beyond; zero on a side that is left free.
 
     With u the residual clipped to the quadratic range, all of these are ℓ = u·(2r − u).
@@ -75,9 +85,6 @@ class HuberError(SmoothLoss):
     side: str = "both"
 
     of_residual = True
-
-    def on_side(self, side: str) -> Self:
-        return type(self)(self.delta, side)
 
     def _clip(self, r: Tensor) -> Tensor:
         lower = 0.0 if self.side == "over" else -self.delta
@@ -90,9 +97,6 @@ class HuberError(SmoothLoss):
     def value(self, z: Tensor, target: Tensor) -> Tensor:
         r = (z - target).squeeze(1)
         return self._loss(r, self._clip(r))
-
-    def error(self, z: Tensor, target: Tensor) -> Tensor:
-        return AbsoluteError(self.side).value(z, target)
 
     def threshold(self, tolerance: Tensor) -> Tensor:
         loss = self._loss(tolerance, tolerance.clamp(max=self.delta))
@@ -111,21 +115,17 @@ class HuberError(SmoothLoss):
         return 2 * shift, shift * (shift + 2 * (clipped - r))
 
     def straightened(self, tolerance: Tensor, target: Tensor) -> Straightened:
-        return Straightened(
-            AbsoluteError(self.side), tolerance, 2 * tolerance.clamp(max=self.delta)
-        )
+        slope = 2 * tolerance.clamp(max=self.delta)
+        return Straightened(AbsoluteError(self.side), tolerance, slope)
 
 
 @dataclass(frozen=True)
-class AbsoluteError(PolyhedralLoss):
+class AbsoluteError(Sided, PolyhedralLoss):
     """ℓ = |r| = max(r, −r). On one side it keeps one piece, and is negative where there is room."""
 
     side: str = "both"
 
     of_residual = True
-
-    def on_side(self, side: str) -> Self:
-        return type(self)(side)
 
     def linear(self, z: Tensor, target: Tensor) -> Tensor:
         return torch.cat([z if sign > 0 else -z for sign in SIGNS[self.side]], dim=1)
@@ -135,17 +135,9 @@ class AbsoluteError(PolyhedralLoss):
             return mixture[:, :1] - mixture[:, 1:]
         return SIGNS[self.side][0] * mixture
 
-    def pieces(self, z: Tensor, target: Tensor) -> Tensor:
-        return self.linear(z - target, target)
 
-
-class Lopsided(RowLoss):
+class Lopsided(Sided):
     """A loss that differs at the two edges of a band, so that each edge needs its own bound."""
-
-    side: str
-
-    def on_side(self, side: str) -> Self:
-        return replace(self, side=side)  # type: ignore[type-var]
 
     def sides(self) -> list[RowLoss]:
         return [self.on_side("over"), self.on_side("under")] if self.side == "both" else [self]
@@ -170,12 +162,6 @@ class PinballLoss(Lopsided, PolyhedralLoss):
     def slope(self, mixture: Tensor, target: Tensor) -> Tensor:
         first, *rest = (s * share for s, share in zip(self._slopes, mixture.T, strict=True))
         return sum(rest, first).unsqueeze(1)
-
-    def pieces(self, z: Tensor, target: Tensor) -> Tensor:
-        return self.linear(z - target, target)
-
-    def error(self, z: Tensor, target: Tensor) -> Tensor:
-        return AbsoluteError(self.side).value(z, target)
 
     def threshold(self, tolerance: Tensor) -> Tensor:
         """With both sides, return that of the steeper one."""

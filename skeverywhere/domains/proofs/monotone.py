@@ -69,14 +69,7 @@ def by_construction(
     holds = [follows(Trend.of(c.weights).chain(allowed), readout, c) for c in claims]
     if not any(holds) or np.all(allowed):
         return model, holds
-    monotone = MonotoneMLP(
-        model.hidden_layer_sizes,
-        activation=model.activation,
-        dropout=model.dropout,
-        may_rise=allowed.rises,
-        may_fall=allowed.falls,
-    )
-    return monotone, holds
+    return MonotoneMLP(model, *allowed), holds
 
 
 def at_peak(trend: Trend, readout: Readout, domain: Domain) -> tuple[Readout, Domain, np.ndarray]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from skeverywhere.inspection._extras import require
+from skeverywhere._core.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

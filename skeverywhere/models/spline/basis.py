@@ -7,20 +7,9 @@ import numpy as np
 from scipy.interpolate import BSpline
 
 from skeverywhere._core.domain import Axis
+from skeverywhere.models.linear import ByValue
 
 SLOPE_PENALTY = 0.1  # Of first differences, against second ones. It settles lines and gaps.
-
-
-class ByValue:
-    """Equality for a record of arrays."""
-
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and all(
-            np.array_equal(value, getattr(other, name)) for name, value in vars(self).items()
-        )
-
-    def __hash__(self) -> int:
-        return hash(type(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +46,6 @@ class CurveBasis(ByValue):
 
     @classmethod
     def fit(cls, axis: Axis, x: np.ndarray, weight: np.ndarray, n_knots: int, degree: int) -> Self:
-        if not np.isfinite(axis.high - axis.low):
-            raise ValueError(
-                f"The column {axis.key!r} reaches infinity, and Spline needs its ends."
-            )
         known = ~np.isnan(x)
         x = x[known].clip(axis.low, axis.high)
         if axis.low < axis.high:

@@ -4,29 +4,18 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skeverywhere._core.extras import require
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import Rows
 from skeverywhere.models.boosting import BoostedFunction, Boosting
 
 LONGEST_STEP = 10.0  # Of a leaf, in spreads. Newton's step is unbounded where a loss flattens.
-
-
-def import_lightgbm() -> ModuleType:
-    try:
-        import lightgbm
-    except ImportError as error:
-        raise ImportError(
-            "Boosting needs lightgbm. Install it with `pip install lightgbm`, or install "
-            "skeverywhere with its extra, 'skeverywhere[boosting]'."
-        ) from error
-    return lightgbm
 
 
 class Stack:
@@ -45,7 +34,7 @@ class Ensemble:
         self, model: Boosting, problem: Problem, seed: int, held_out: Sequence[Rows] = ()
     ) -> None:
         assert problem.domain is not None
-        self._lightgbm = lightgbm = import_lightgbm()
+        self._lightgbm = lightgbm = require("lightgbm", "Boosting", "boosting")
         self._task, self._axes = problem.task, problem.domain.axes
         self.stack = Stack(problem.views)
         self._held_out = Stack(held_out) if held_out else None

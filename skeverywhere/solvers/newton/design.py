@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from skeverywhere._core.problem import Inputs
-from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks
+from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks, canonical
 from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply
 
 
@@ -138,16 +138,11 @@ class SparseDesign(ImplicitDesign):
         self._matrix, self._transposed = self._to_torch(data), self._to_torch(data.T.tocsr())
 
     def _to_torch(self, matrix: sparse.csr_array) -> Tensor:
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
+        matrix = canonical(matrix)
         index_type = np.int32 if max(matrix.nnz, *matrix.shape) < 2**31 else np.int64
-        indptr, indices = (
-            a.astype(index_type, copy=False) for a in (matrix.indptr, matrix.indices)
-        )
-        starts, columns, values = (
-            as_tensor(np.ascontiguousarray(a)) for a in (indptr, indices, matrix.data)
-        )
+        indices = (a.astype(index_type, copy=False) for a in (matrix.indptr, matrix.indices))
+        parts = (as_tensor(np.ascontiguousarray(a)) for a in (*indices, matrix.data))
+        starts, columns, values = parts
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
             tensor = torch.sparse_csr_tensor(

@@ -1,10 +1,10 @@
-"""The optional packages, imported only when a table or a plot is asked for."""
+"""The optional packages, imported only when they are needed."""
 
 import importlib
 from types import ModuleType
 
 
-def require(module: str, caller: str) -> ModuleType:
+def require(module: str, caller: str, extra: str = "inspect") -> ModuleType:
     """Import an optional module, or say how to install it."""
     try:
         return importlib.import_module(module)
@@ -12,5 +12,5 @@ def require(module: str, caller: str) -> ModuleType:
         package = module.partition(".")[0]
         raise ImportError(
             f"{caller} needs {package}. Install it with `pip install {package}`, or install "
-            "skeverywhere with its extra, 'skeverywhere[inspect]'."
+            f"skeverywhere with its extra, 'skeverywhere[{extra}]'."
         ) from error
