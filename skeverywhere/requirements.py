@@ -51,10 +51,8 @@ class Requirement(Configurable, ABC):
         lower, upper = self._limits(labels)
         directions = self._directions(list(labels), n_outputs)
         axis = self._axis(domain) if self._order else None
-        if axis is not None:
-            along = domain.axes[axis]
-            if along.low == along.high or (along.levels and len(along.levels) <= self._order):
-                return []
+        if domain.is_too_short(axis, self._order):
+            return []
         return [
             (sign, Claim(sign * weights + 0.0, axis, self._order, sign * limit + 0.0))
             for sign, limit in ((-1, lower), (1, upper))
@@ -88,7 +86,7 @@ class Requirement(Configurable, ABC):
             )
         return j
 
-    def _label_position(self, labels: list[Any]) -> int:
+    def _label_position(self, labels: Sequence[Any]) -> int:
         if self.label is None and len(labels) == 2:
             return 1
         if self.label not in labels:
@@ -98,7 +96,7 @@ class Requirement(Configurable, ABC):
             )
         return labels.index(self.label)
 
-    def _directions(self, labels: list[Any], n_outputs: int) -> np.ndarray:
+    def _directions(self, labels: Sequence[Any], n_outputs: int) -> np.ndarray:
         """Return the combinations of outputs that the range applies to, one in each row."""
         outputs = np.eye(n_outputs)
         if not labels:

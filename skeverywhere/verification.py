@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -19,9 +19,8 @@ from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
 from skeverywhere.box import Box
 from skeverywhere.domains.evaluations import Errors, Evaluations
-from skeverywhere.domains.judge import judge
+from skeverywhere.domains.judge import Subject, judge
 from skeverywhere.domains.prover import Prover
-from skeverywhere.domains.search import Enclose, Evaluate
 from skeverywhere.requirements import Approximates, Bounded, Requirement
 
 __all__ = ["verify"]
@@ -33,18 +32,6 @@ BLACK_BOX = (
     "skeverywhere estimator with the requirement among its constraints."
 )
 PROBABILITIES = "A bound on a probability is proved for two classes only."
-
-
-class Subject(NamedTuple):
-    """An estimator as a function on the points of a domain, and the requirement on its outputs."""
-
-    requirement: Requirement
-    domain: Domain
-    labels: list[Any]  # Empty unless the outputs are logits.
-    n_outputs: int
-    evaluate: Evaluate
-    method: str  # Of the estimator, which gives the outputs.
-    enclose: Enclose | None = None
 
 
 def verify(
@@ -101,18 +88,8 @@ def verify(
     subject = subject_of(estimator, constraint, domain)
     if isinstance(constraint, Approximates):
         return _against_function(constraint, subject, budget, rng)
-    verdict, _ = judge(
-        subject.requirement,
-        subject.domain,
-        subject.labels,
-        subject.n_outputs,
-        subject.evaluate,
-        _prover(estimator, subject),
-        budget - 1,  # One row went to count the outputs.
-        rng,
-        enclose=subject.enclose,
-        quantity="probability" if subject.method == "predict_proba" else None,
-    )
+    # One row went to count the outputs.
+    verdict, _ = judge(subject, _prover(estimator, subject), budget - 1, rng)
     if verdict.status == "proved" and not is_constrained(estimator):
         reason = f"The domain leaves {constraint!r} nothing to compare. {BLACK_BOX}"
         verdict = replace(verdict, status="searched", reason=reason)
@@ -136,9 +113,8 @@ def _prover(estimator: Any, subject: Subject) -> Callable[[Claim], Attempt]:
     """Choose how to prove claims about the outputs of `subject.method`."""
     if is_constrained(estimator) and subject.method != "predict_proba":
         result = unwrap(estimator).result
-        return partial(
-            Prover(result.encoder, subject.domain, innermost(estimator)[0]).prove, result.function
-        )
+        prover = Prover(result.encoder, subject.domain, innermost(estimator)[0])
+        return partial(prover.prove, result.function)
     reason = PROBABILITIES if is_constrained(estimator) else BLACK_BOX
     return lambda claim: Attempt.failure(subject.domain, reason)
 

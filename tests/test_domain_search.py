@@ -11,7 +11,7 @@ from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
 from skeverywhere.box import Box
-from skeverywhere.domains.judge import judge
+from skeverywhere.domains.judge import Subject, judge
 from skeverywhere.domains.search import search, stencils_at
 from skeverywhere.requirements import Bounded, Concave, Convex, Decreasing, Increasing, Slope
 
@@ -201,7 +201,8 @@ def judged(requirement, f, proved, labels=(), suspects=(), budget=4000):
     def prove(claim):
         return Attempt(proved(claim), np.array(suspects), "Too many columns.")
 
-    return judge(requirement, cube(2), labels, 1, lambda x: f(x)[:, None], prove, budget, rng())
+    subject = Subject(requirement, cube(2), labels, 1, lambda x: f(x)[:, None])
+    return judge(subject, prove, budget, rng())
 
 
 def test_only_a_proof_of_every_claim_proves():

@@ -195,7 +195,7 @@ class Domain:
 
     @property
     def low(self) -> np.ndarray:
-        return np.array([axis.low for axis in self.axes])
+        return np.array([axis.low for axis in self.axes], dtype=float)
 
     @property
     def high(self) -> np.ndarray:
@@ -211,6 +211,13 @@ class Domain:
     def axis(self, column: Any) -> int:
         """Return the position of a column, given by name or by position."""
         return position(column, self.keys)
+
+    def is_too_short(self, axis: int | None, order: int) -> bool:
+        """Say whether an axis has too few values for a difference of this order."""
+        if axis is None:
+            return False
+        along = self.axes[axis]
+        return along.low == along.high if along.levels is None else len(along.levels) <= order
 
     def points(self, X: Any) -> np.ndarray:
         """Return the coordinates of rows, of shape (n_rows, n_columns)."""

@@ -1,7 +1,7 @@
 """The problem that every objective and constraint compiles to, and its solution."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -158,6 +158,9 @@ class Problem:
         """The distinct inputs of the model, the training rows first."""
         used = (rows for term in self.terms.values() for _, rows in term.inputs)
         return list(dict.fromkeys([self.train, *used]))
+
+    def without(self, keys: Container[Key]) -> "Problem":
+        return replace(self, terms={k: term for k, term in self.terms.items() if k not in keys})
 
 
 class Function(Protocol):

@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
 from skeverywhere._core.problem import (
+    Conflict,
     Function,
     Infeasible,
     Outputs,
@@ -130,10 +131,8 @@ class Fitter:
         watched = any(data.group.gather(callback is not None))  # One rank's callback stops all.
 
         def observer(function: Callable[[], Function] | None) -> bool:
-            stop = callback is not None and callback(
-                function and (lambda: self._predictor(function(), rule))
-            )
-            return bool(data.group.largest(stop))
+            predictor = None if function is None else lambda: self._predictor(function(), rule)
+            return bool(data.group.largest(callback is not None and callback(predictor)))
 
         if auto and self._ordinary and self._is_solved_by_ordinary(gamma) and not watched:
             solution, history = self._ordinary
@@ -142,7 +141,7 @@ class Fitter:
             try:
                 solution, history = self._run(problem, start, observer if watched else None)
             except Infeasible as proof:
-                raise self._worded(proof, bounds, auto) from None
+                raise self._worded(proof.conflict, bounds, auto) from None
         self._last = solution
         return Solved(rule, bounds, float(gamma), problem, solution, history)
 
@@ -195,18 +194,14 @@ class Fitter:
         )
         binds = any(train.group.gather(binds))
         # A plain linear model shows a flat effect in its coefficients.
-        if (
-            spec.objective
-            or not train.task.loss.convex
-            or not (spec.requirements or (binds and type(spec.model) is not Linear))
-        ):
+        may_hide = spec.requirements or (binds and type(spec.model) is not Linear)
+        if spec.objective or not train.task.loss.convex or not may_hide:
             return False
         constant = reporting.mean_loss(train, None)
         if result.certificate.primal < (1 - FLAT_SHARE) * constant:  # It is above the mean loss.
             return False
-        if (
-            saving := constant - reporting.mean_loss(train, result.function)
-        ) > FLAT_SHARE * constant:
+        saving = constant - reporting.mean_loss(train, result.function)
+        if saving > FLAT_SHARE * constant:
             return False
         # The error bound stays, since what it costs is not the fault of the constraints.
         problem = self.data.problem(result.tolerance, result.gamma)
@@ -223,7 +218,7 @@ class Fitter:
         solver, settings = self._configure(problem)
         conflict, nearest = solver._examine(problem, self._model, settings)
         if conflict:
-            raise self._worded(Infeasible(conflict), tolerance, auto=False)
+            raise self._worded(conflict, tolerance)
         loose = self.data.problem(slack * tolerance, math.inf)
         return holds(replace(loose, terms=loose.error_bound), output_cache(nearest))
 
@@ -302,7 +297,7 @@ class Fitter:
                 unbounded, self._last, None, preliminary=True, needs_proof=needs_proof
             )
         except Infeasible as proof:
-            raise self._worded(proof, math.inf, auto=False) from None
+            raise self._worded(proof.conflict, math.inf) from None
         self._ordinary = replace(solution, preliminary=True), history
         self._read_errors(solution.function)
 
@@ -345,18 +340,16 @@ class Fitter:
         return is_exact and (gamma == 0 or self._worst_error <= self._auto_tolerance)
 
     def _worded(
-        self, proof: Infeasible, tolerance: float | np.ndarray, auto: bool
+        self, conflict: Conflict, tolerance: float | np.ndarray, auto: bool = False
     ) -> InfeasibleToleranceError:
-        conflict = proof.conflict
         positions: dict[str, np.ndarray] = {}
         for key, index in conflict.rows.items():
             found = self.data.positions(key, index)
             positions[key[0]] = np.union1d(positions.get(key[0], found), found)
         conflict = replace(conflict, reason=conflict.reason or self.spec.model._when_infeasible)
-        return reporting.infeasibility_error(
-            conflict, positions, self._points(proof), tolerance, auto
-        )
+        points = self._points(conflict)
+        return reporting.infeasibility_error(conflict, positions, points, tolerance, auto)
 
-    def _points(self, proof: Infeasible) -> dict[str, Table]:
+    def _points(self, conflict: Conflict) -> dict[str, Table]:
         """Return the points of the domain that take part in a conflict."""
         return {}

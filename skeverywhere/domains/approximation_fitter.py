@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.problem import BOUND, Conflict, Feasibility, Infeasible
+from skeverywhere._core.problem import BOUND, Conflict, Feasibility
 from skeverywhere._core.rows import Table
 from skeverywhere._fitting.compilation import blaming
 from skeverywhere._fitting.fitter import Callback, Request, Solved
@@ -74,7 +74,7 @@ class ApproximationFitter(ExchangeFitter):
         for trial in [0.99 * least] if least else trials(task, each.scales):
             conflict, nearest = self._examine(each, trial)
             if conflict and math.isinf(conflict.factor):
-                raise self._worded(Infeasible(conflict), math.inf, auto=False)
+                raise self._worded(conflict, math.inf)
             if conflict:
                 self._least[each] = least = max(least, conflict.factor)
                 break
@@ -113,13 +113,8 @@ class ApproximationFitter(ExchangeFitter):
 
     def _out_of_reach(self, each: Approximation, conflict: Conflict) -> InfeasibleToleranceError:
         tolerance, least = each.requirement.tolerance, conflict.factor
-        others = self._worded(
-            Infeasible(
-                replace(conflict, rows={k: v for k, v in conflict.rows.items() if k != BOUND})
-            ),
-            1.0,
-            auto=False,
-        )
+        rows = {key: index for key, index in conflict.rows.items() if key != BOUND}
+        others = self._worded(replace(conflict, rows=rows), 1.0)
         points = self._oracle.domain.rows(each.blocks[BAND].points[conflict.rows[BOUND]])
         company = f", together with {list(others.constraints)}" if others.constraints else ""
         is_relative = isinstance(tolerance, Relative)

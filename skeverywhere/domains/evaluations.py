@@ -10,7 +10,7 @@ from scipy.stats import qmc
 
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
+from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._core.verdict import Verdict
 from skeverywhere.domains.search import Evaluate, search
@@ -81,10 +81,7 @@ class Evaluations:
 
     def place(self, point: np.ndarray) -> dict[Any, Any]:
         """Return a point's raw values, to print."""
-        values = (
-            axis.values(x).tolist()[0]
-            for axis, x in zip(self.domain.axes, point[:, None], strict=True)
-        )
+        values = (x.tolist()[0] for x in map(Axis.values, self.domain.axes, point[:, None]))
         rounded = (float(f"{v:.8g}") if isinstance(v, float) else v for v in values)
         return dict(zip(self.domain.keys, rounded, strict=True))
 
@@ -164,9 +161,8 @@ class Errors:
         found = f"worst {kind} found is {worst:.6g}, at {evaluations.place(evaluations.points[i])}"
         rows = evaluations.domain.rows(evaluations.points[[i]])
         # The last digits of a prediction depend on the batch that it is in.
-        if (worst - limit) * self._requirement._scales(value) > 16 * EPS * abs(
-            value
-        ) or worst > 2 * limit:
+        excess = (worst - limit) * self._requirement._scales(value)
+        if excess > 16 * EPS * abs(value) or worst > 2 * limit:
             reason = f"the {found}, above {limit:.6g}, in {len(evaluations):,} evaluations"
             return Verdict("refuted", rows, worst, len(evaluations), reason)
         return Verdict("searched", rows, worst, len(evaluations), f"The {found}. {BLACK_BOX}")

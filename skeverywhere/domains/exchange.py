@@ -20,7 +20,7 @@ from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.claim import Claim, Readout
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
-from skeverywhere._core.problem import Infeasible, Key, Problem, Solution, output_cache
+from skeverywhere._core.problem import Conflict, Infeasible, Key, Problem, Solution, output_cache
 from skeverywhere._core.rows import Table
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.fitter import Callback, Fitter, Request, Solved
@@ -136,16 +136,13 @@ class ExchangeFitter(Fitter):
             return
         assert isinstance(function, LinearFunction)
         replaced = {key for key, (each, _) in self._keys.items() if each in bounds}
-        others = replace(
-            problem, terms={k: t for k, t in problem.terms.items() if k not in replaced}
-        )
         solver, settings = self._configure(problem)
 
         def solve(lifted: Problem, start: Solution) -> Solution:
             return solver._solve(lifted, Linear(), start, settings)
 
         with suppress(Infeasible), warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-            found = binding_points(others, function, bounds, oracle, solve)
+            found = binding_points(problem.without(replaced), function, bounds, oracle, solve)
             for each, points in zip(bounds, found, strict=False):
                 each.add_stencils(points[:, None], oracle.encode)
 
@@ -200,8 +197,7 @@ class ExchangeFitter(Fitter):
                 self._keys[key], self.data.imposed[key] = (each, shape), term
 
     def _meets_row_constraints(self, solved: Solved) -> bool:
-        terms = {key: term for key, term in solved.problem.terms.items() if key not in self._keys}
-        return holds(replace(solved.problem, terms=terms), output_cache(solved.solution.function))
+        return holds(solved.problem.without(self._keys), output_cache(solved.solution.function))
 
     def _shrunk(self, solved: Solved, monitor: Monitor) -> Solved:
         """Shrink a model that the rounds have left outside bounds on its values."""
@@ -279,20 +275,15 @@ class ExchangeFitter(Fitter):
         """Each conflict gives a larger tolerance to try, at which the search finds more points."""
         conflict, factor, per_row = None, 1.0, bool(np.ndim(tolerance))
         for _ in range(MOST_TOLERANCES):
-            trial = factor * tolerance
+            trial = partial(_given, factor * tolerance) if per_row else factor * tolerance
             try:
-                solved = self._optimize(
-                    partial(_given, trial) if per_row else trial, math.inf, None
-                )
+                solved = self._optimize(trial, math.inf, None)
                 break
             except InfeasibleToleranceError as error:
                 conflict = error
             conflict.smallest_tolerance *= factor if per_row else 1.0
-            factor = (
-                NEXT_TOLERANCE
-                * conflict.smallest_tolerance
-                / (1.0 if per_row else float(tolerance))
-            )
+            unit = 1.0 if per_row else float(tolerance)
+            factor = NEXT_TOLERANCE * conflict.smallest_tolerance / unit
             if math.isinf(factor):
                 break
         if conflict is not None:
@@ -300,9 +291,9 @@ class ExchangeFitter(Fitter):
         is_refuted = any(verdict.status == "refuted" for verdict in self._verdicts.values())
         return not is_refuted and self._meets_row_constraints(solved)
 
-    def _points(self, proof: Infeasible) -> dict[str, Table]:
+    def _points(self, conflict: Conflict) -> dict[str, Table]:
         found: dict[str, list[np.ndarray]] = {}
-        for key, index in proof.conflict.rows.items():
+        for key, index in conflict.rows.items():
             if key in self._keys:
                 each, shape = self._keys[key]
                 found.setdefault(each.name, []).append(each.blocks[shape].points[index])

@@ -121,9 +121,8 @@ class Imposition:
         shapes = np.column_stack([signs, np.floor(np.log10(factors) / 2)])
         for shape in np.unique(shapes[asks], axis=0):
             alike = np.flatnonzero(asks & (shapes == shape).all(axis=1))
-            inputs = tuple(
-                zip(shape[:-1].tolist(), (view.subset(alike) for view in views), strict=True)
-            )
+            subsets = (view.subset(alike) for view in views)
+            inputs = tuple(zip(shape[:-1].tolist(), subsets, strict=True))
             points = stencils[alike, self.claim.order // 2]
             self._add(tuple(shape), inputs, factors[alike], points, True)
         return bool(asks.any())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,31 +10,30 @@ from skeverywhere._core.claim import Attempt, Claim
 from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._core.verdict import Verdict
-from skeverywhere.domains.search import Enclose, Evaluate, Found, coefficients, found_at, search
+from skeverywhere.domains.search import Enclose, Evaluate, Found, estimates, found_at, search
 from skeverywhere.requirements import Requirement
 
 LIGHT_SEARCH = 300  # Evaluations for a proved claim, which needs only a value for `worst`.
 N_CONFIRMED = 3  # The most counterexamples of one claim that are evaluated again.
 
 
-def judge(
-    requirement: Requirement,
-    domain: Domain,
-    labels: Sequence[Any],
-    n_outputs: int,
-    evaluate: Evaluate,
-    prove: Callable[[Claim], Attempt],
-    max_evaluations: int,
-    rng: np.random.Generator,
-    starts: np.ndarray | None = None,
-    *,
-    enclose: Enclose | None = None,
-    quantity: str | None = None,
-) -> tuple[Verdict, list[Found]]:
-    """Return the verdict, and what was found for each of the requirement's claims, in order.
+class Subject(NamedTuple):
+    """A model as a function on the points of a domain, and a requirement on its outputs."""
 
-    `enclose` is as in `search`. `quantity` is what to call the value that `Bounded` limits.
-    """
+    requirement: Requirement
+    domain: Domain
+    labels: Sequence[Any]  # Empty unless the outputs are logits.
+    n_outputs: int
+    evaluate: Evaluate
+    method: str = "predict"  # Of the estimator, which gives the outputs.
+    enclose: Enclose | None = None  # As in `search`.
+
+
+def judge(
+    subject: Subject, prove: Callable[[Claim], Attempt], n_points: int, rng: np.random.Generator
+) -> tuple[Verdict, list[Found]]:
+    """Return the verdict from `n_points` evaluations at most, and the findings on each claim."""
+    requirement, domain, labels, n_outputs, evaluate, method, enclose = subject
     signed = requirement._signed_claims(domain, labels, n_outputs)
     if not signed:
         return Verdict("proved", None, math.nan, 0, "nothing in it could fail"), []
@@ -45,7 +44,7 @@ def judge(
     turns = sorted(range(len(signed)), key=lambda i: not attempts[i].proved)
     for turn, i in enumerate(turns):
         (sign, claim), attempt = signed[i], attempts[i]
-        share = (max_evaluations - spent) // (len(turns) - turn)
+        share = (n_points - spent) // (len(turns) - turn)
         n_confirmed = min(N_CONFIRMED, max(share // 100, 1))
         budget = max(share - n_confirmed * (claim.order + 1), 0)
         if attempt.proved and len(attempt.suspects):
@@ -53,7 +52,7 @@ def judge(
         elif attempt.proved:
             found = search(evaluate, domain, claim, min(budget, LIGHT_SEARCH), rng, enclose=enclose)
         else:
-            suspects = _suspects(attempt, starts, len(domain.axes), budget, rng)
+            suspects = np.reshape(attempt.suspects, (-1, len(domain.axes)))
             found = search(evaluate, domain, claim, budget, rng, suspects, enclose=enclose)
         founds.append(found)
         spent += found.n_evaluations
@@ -63,7 +62,7 @@ def judge(
             candidates.append((False, value - claim.limit, sign * value, claim, None))
         for k in np.flatnonzero(found.refutes)[:n_confirmed]:
             stencil = found.stencils[k]
-            value = _estimate(evaluate, claim, stencil)
+            value = estimates(evaluate, claim, stencil[None]).item()
             spent += len(stencil)
             # A claim's limit may be a little stricter than what the user asked for.
             shown = requirement._in_own_units(sign * value, labels)
@@ -77,7 +76,7 @@ def judge(
         *_, value, claim, witness = max(candidates, key=lambda candidate: candidate[:2])
         worst = float(requirement._in_own_units(value, labels)) + 0.0
         if witness is not None:  # Even against a proof: the rows are the better evidence.
-            quantity = quantity or ("probability" if len(labels) else "prediction")
+            quantity = "probability" if labels or method == "predict_proba" else "prediction"
             reason = _failure(domain, claim, witness, worst, (lower, upper), quantity)
             if claim.order and requirement._link is LOG:
                 reason += ", in the log of the prediction"
@@ -86,23 +85,6 @@ def judge(
         return Verdict("proved", None, worst, spent), founds
     reasons = dict.fromkeys(attempt.reason for attempt in attempts if not attempt.proved)
     return Verdict("searched", None, worst, spent, " ".join(filter(None, reasons))), founds
-
-
-def _suspects(
-    attempt: Attempt, starts: np.ndarray | None, n_axes: int, most: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Return the proof's suspects, and then as many of the starts as a search could use."""
-    suspects = np.reshape(attempt.suspects, (-1, n_axes))
-    if starts is None:
-        return suspects
-    chosen = rng.choice(len(starts), min(len(starts), most), replace=False)
-    return np.concatenate([suspects, starts[chosen]])
-
-
-def _estimate(evaluate: Evaluate, claim: Claim, stencil: np.ndarray) -> float:
-    outputs = np.asarray(evaluate(stencil), dtype=np.float64).reshape(len(stencil), -1)
-    heights = outputs @ claim.weights
-    return float(coefficients(claim, stencil) @ (heights - heights[0] * bool(claim.order)))
 
 
 def _failure(

@@ -25,7 +25,7 @@ from sklearn.utils import _safe_indexing
 from skeverywhere._core.checks import is_missing
 from skeverywhere._core.claim import Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._core.domain import Domain
 from skeverywhere._fitting.preprocessing import expendable
 
 LARGEST_ERROR = 1e-3
@@ -103,14 +103,12 @@ class _Probes:
 
     @classmethod
     def of(cls, domain: Domain) -> "_Probes":
-        corner = np.array([axis.low for axis in domain.axes], dtype=float)
-        parts = [corner[None]]
+        parts = [corner := domain.low[None]]
         for j, axis in enumerate(domain.axes):
             steps = [*(axis.levels or [axis.high]), *[np.nan] * axis.missing]
             parts.append(np.tile(corner, (len(steps), 1)))
             parts[-1][:, j] = steps
-        rng = np.random.default_rng(0)
-        inside = np.column_stack([_draw(axis, rng) for axis in domain.axes])
+        inside = domain.at(np.random.default_rng(0).random((N_CHECKS, len(domain.axes))))
         return cls(domain, np.vstack([*parts, inside]), np.cumsum(list(map(len, parts))))
 
     @property
@@ -143,12 +141,6 @@ class _Probes:
             expected += table[np.searchsorted(self.domain.axes[j].levels or (), inside[:, j])]
         slack = readout.error * self.spans(values) + 4 * EPS * (abs(expected) + abs(readout.base))
         return bool((abs(values[-N_CHECKS:] - expected) <= slack).all())
-
-
-def _draw(axis: Axis, rng: np.random.Generator) -> np.ndarray:
-    if axis.levels is None:
-        return rng.uniform(axis.low, axis.high, N_CHECKS)
-    return rng.choice(axis.levels, N_CHECKS)
 
 
 @dataclass

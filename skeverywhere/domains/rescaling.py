@@ -31,10 +31,8 @@ def shrunk(function: Function, bounds: Sequence[Excess], outputs: np.ndarray) ->
         return replace(function, coef=t * function.coef, intercept=intercept)
     assert isinstance(function, NetworkFunction)
     network = copy.deepcopy(function)
-    network.baseline, network.spread = (
-        anchor + t * (function.baseline - anchor),
-        t * function.spread,
-    )
+    network.baseline = anchor + t * (function.baseline - anchor)
+    network.spread = t * function.spread
     return network
 
 

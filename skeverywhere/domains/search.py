@@ -119,10 +119,19 @@ def coefficients(claim: Claim, stencils: np.ndarray) -> np.ndarray:
     """Return the weights of a stencil's points in its estimate of the derivative."""
     if claim.axis is None:
         return np.ones(stencils.shape[:-1])
-    return _divided_difference(stencils[..., claim.axis])
+    return divided_difference(stencils[..., claim.axis])
 
 
-def _divided_difference(nodes: np.ndarray) -> np.ndarray:
+def estimates(evaluate: Evaluate, claim: Claim, stencils: np.ndarray) -> np.ndarray:
+    """Return each stencil's estimate of the derivative. A flat stretch gives exactly zero."""
+    outputs = np.asarray(evaluate(np.concatenate(stencils)), dtype=np.float64)
+    heights = outputs.reshape(*stencils.shape[:2], -1) @ claim.weights
+    heights -= heights[:, :1] * bool(claim.order)
+    return (coefficients(claim, stencils) * heights).sum(axis=1)
+
+
+def divided_difference(nodes: np.ndarray) -> np.ndarray:
+    """Return its weights, times the factorial that makes it comparable to a derivative."""
     size = nodes.shape[-1]
     gaps = nodes[..., :, None] - nodes[..., None, :] + np.eye(size)
     return math.factorial(size - 1) / gaps.prod(axis=-1)
@@ -272,7 +281,7 @@ class _Meter:
         if self.claim.order == 2 and _on_interval(self.domain, self.claim):
             valid &= np.ptp(steps, axis=-1) <= 4 * np.spacing(np.abs(nodes).max(axis=-1))
         usable = valid[..., None] & (axis is not None)
-        factors = _divided_difference(np.where(usable, nodes, np.arange(nodes.shape[-1])))
+        factors = divided_difference(np.where(usable, nodes, np.arange(nodes.shape[-1])))
         heights = on_stencils(outputs @ weights)
         if self.claim.order:  # So that a flat stretch gives exactly zero.
             heights = heights - heights[..., :1]

@@ -16,11 +16,11 @@ from skeverywhere._core.verdict import Verdict
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere.domains.approximation import Approximation
 from skeverywhere.domains.imposition import Imposition
-from skeverywhere.domains.judge import judge
+from skeverywhere.domains.judge import Subject, judge
 from skeverywhere.domains.proofs.additive import conditions
 from skeverywhere.domains.proofs.branch_and_bound import Progress
 from skeverywhere.domains.prover import ADDITIVE, Prover
-from skeverywhere.domains.search import coefficients, search, stencils_at
+from skeverywhere.domains.search import estimates, search, stencils_at
 from skeverywhere.models.linear import FeatureMap, LinearFunction
 from skeverywhere.requirements import Approximates, Requirement
 
@@ -32,13 +32,11 @@ class Budget(NamedTuple):
     margin: float  # Inside a claim, relative to the target's spread over the axis.
     widths: tuple[float, float, float]  # Of a stencil of each order, relative to the axis.
     n_first_points: int = 0
-    margin_growth: float = 1.2  # In each round that still finds points.
-    n_samples: int = 1000  # Random stencils in a round,
-    most_added: int = 200  # of which so many may be added.
-    round_evaluations: int = 4000
-    last_evaluations: int = 50_000  # For a requirement that has no proof.
 
 
+MARGIN_GROWTH = 1.2  # In each round that still finds points.
+N_SAMPLES, MOST_ADDED = 1000, 200  # Of the random stencils in a round.
+ROUND_EVALUATIONS, LAST_EVALUATIONS = 4000, 50_000  # The last is for a requirement with no proof.
 LINEAR = Budget(60, 1e-3, (0.0, 1e-5, 1e-3))
 NETWORK = Budget(4, 2e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
 NETWORK_APPROXIMATION_ROUNDS, NETWORK_APPROXIMATION_MARGIN = 10, 0.3
@@ -95,17 +93,15 @@ class Separation:
     def check_room(self) -> None:
         """Refuse claims that together ask for an equality, unless some also conflict."""
         rooms = [
-            (
-                a.claim.limit + b.claim.limit,
-                " and ".join(dict.fromkeys(map(repr, (a.name, b.name)))),
-            )
+            (a.claim.limit + b.claim.limit, repr(a.name), repr(b.name))
             for a, b in combinations(self.impositions, 2)
             if a.claim[1:3] == b.claim[1:3] and not (a.claim.weights + b.claim.weights).any()
             if a.blocks or b.blocks
         ]
         if rooms and (tightest := min(rooms))[0] == 0:
+            names = " and ".join(dict.fromkeys(tightest[1:]))
             raise ValueError(
-                f"The limits of {tightest[1]} ask for an exact equality, which floating point "
+                f"The limits of {names} ask for an exact equality, which floating point "
                 "cannot meet. Leave a little room between the limits. For a straight effect, use "
                 "model='linear'. Along one column, only one class can gain on all the others."
             )
@@ -126,7 +122,7 @@ class Separation:
 
     def add_violations(self, function: Function) -> bool:
         """Add the points that a light search finds too near a limit. Say whether there were any."""
-        added, budget, evaluate = False, self.budget, partial(self._evaluate, function)
+        added, evaluate = False, partial(self._evaluate, function)
         for each in self.impositions:
             if isinstance(each, Approximation):
                 added |= each.add_violations(evaluate)
@@ -137,13 +133,11 @@ class Separation:
                 suspects = self.attempt(function, each.claim).suspects
                 added |= self._add_stencils(each, function, self._around(each.claim, suspects))
             else:
-                found = search(
-                    evaluate, self.domain, each.claim, budget.round_evaluations, self._rng
-                )
-                samples = self._random_stencils(each.claim, budget.n_samples)
+                found = search(evaluate, self.domain, each.claim, ROUND_EVALUATIONS, self._rng)
+                samples = self._random_stencils(each.claim, N_SAMPLES)
                 if self._add_stencils(each, function, found.stencils, samples):
                     # Between its points the model bulges, by less and less. Meet it half way.
-                    each.widen(budget.margin_growth)
+                    each.widen(MARGIN_GROWTH)
                     added = True
         return added
 
@@ -158,20 +152,13 @@ class Separation:
         """Reach the verdicts. With `tighten`, ask for more where one falls short, and say so."""
         prove = partial(self.attempt, function, progress=progress)
         verdicts, tightened, task = {}, False, self._task
-        evaluate, budget = partial(self._evaluate, function), self.budget.last_evaluations
+        evaluate = partial(self._evaluate, function)
         for name, requirement in requirements.items():
             if name in self.approximations:
                 continue
-            verdicts[name], founds = judge(
-                requirement._under(task.link),
-                self.domain,
-                task.labels,
-                task.n_outputs,
-                evaluate,
-                prove,
-                budget,
-                self._rng,
-            )
+            linked = requirement._under(task.link)
+            subject = Subject(linked, self.domain, task.labels, task.n_outputs, evaluate)
+            verdicts[name], founds = judge(subject, prove, LAST_EVALUATIONS, self._rng)
             by_claim = dict(zip(map(_identity, self.claims(requirement)), founds, strict=True))
             for each in (each for each in self.impositions if each.name == name):
                 attempt, found = prove(each.claim), by_claim[_identity(each.claim)]
@@ -234,13 +221,10 @@ class Separation:
         stencils = np.concatenate(candidates)
         if not len(stencils):
             return False
-        outputs = self._evaluate(function, stencils.reshape(-1, stencils.shape[2]))
-        heights = (outputs @ each.claim.weights).reshape(len(stencils), -1)
-        heights = heights - heights[:, :1] * bool(each.claim.order)
-        values = (coefficients(each.claim, stencils) * heights).sum(axis=1)
+        values = estimates(partial(self._evaluate, function), each.claim, stencils)
         # Once a round is needed, the points that have left the margin may as well take part.
         near = each.is_near_limit(values).any() & (values > each.aim)
-        most = len(candidates[0]) + self.budget.most_added
+        most = len(candidates[0]) + MOST_ADDED
         return each.add_stencils(np.unique(stencils[near][:most], axis=0), self.encode)
 
     def _around(self, claim: Claim, points: np.ndarray) -> np.ndarray:

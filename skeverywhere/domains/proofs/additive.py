@@ -46,7 +46,7 @@ def prove(
     tabulate: Tabulate = tabulate,
 ) -> Attempt:
     """Try to prove a claim about a linear or spline model."""
-    if _is_vacuous(domain, claim):
+    if domain.is_too_short(claim.axis, claim.order):
         return Attempt.success(domain)
     try:
         tables = tabulate(function.features, readout, domain, claim)
@@ -89,9 +89,8 @@ def conditions(
     """
     if (axis := claim.axis) is None:
         return None
-    nothing = Conditions(np.empty((0, n_features)), np.empty((0, len(domain.axes))), True)
-    if _is_vacuous(domain, claim):
-        return nothing
+    if domain.is_too_short(claim.axis, claim.order):
+        return Conditions(np.empty((0, n_features)), np.empty((0, len(domain.axes))), True)
     try:
         tables = tabulate(features, readout, domain, claim)
         cliques = _cliques(tables, axis)
@@ -103,7 +102,7 @@ def conditions(
 
     own, picks = _choose(tables, cliques, axis, uppers)
     rows, sizes = np.zeros((2, len(own), n_features))
-    points = _lowest(domain, len(own))
+    points = np.tile(domain.low, (len(own), 1))
     for clique, pick in zip(cliques, picks, strict=True):
         controls = _controls(tables, clique, axis, own, pick)
         for j in clique:
@@ -118,14 +117,6 @@ def conditions(
     others = [j for clique in cliques for j in clique if j != axis]
     attained = all(tables.grids[j].degree <= 1 for j in [axis, *others])
     return Conditions(rows[kept], points[kept], attained and len(others) == len(set(others)))
-
-
-def _is_vacuous(domain: Domain, claim: Claim) -> bool:
-    """Say whether the axis has too few values for a difference of that order."""
-    if claim.axis is None:
-        return False
-    axis = domain.axes[claim.axis]
-    return axis.low == axis.high if axis.levels is None else len(axis.levels) <= claim.order
 
 
 def _cliques(tables: Tables, axis: int | None) -> dict[Clique, list[Block]]:
@@ -170,10 +161,6 @@ def _upper_tables(
     return uppers
 
 
-def _lowest(domain: Domain, n_points: int) -> np.ndarray:
-    return np.tile([float(axis.low) for axis in domain.axes], (n_points, 1))
-
-
 def _along(upper: np.ndarray, clique: Clique, axis: int) -> np.ndarray:
     """Return a table with a row for each control point of the axis."""
     moved = np.moveaxis(upper, clique.index(axis), 0)
@@ -195,7 +182,7 @@ def _largest_derivative(
     along = {clique: _along(upper, clique, axis) for clique, upper in uppers.items()}
     peaks = find_peaks(np.sum([t.max(axis=1) for t in along.values()], axis=0), tables.grids[axis])
     own = peaks.controls[:N_SUSPECTS]
-    suspects = _lowest(domain, len(own))
+    suspects = np.tile(domain.low, (len(own), 1))
     for clique, table in along.items():
         for j, index in _controls(tables, clique, axis, own, table[own].argmax(axis=1)).items():
             suspects[:, j] = tables.grids[j].points[index]
@@ -220,7 +207,7 @@ def _largest_value(
             values.append(upper.ravel()[best])
             places.append([tables.grids[j].points[i] for j, i in zip(clique, indices, strict=True)])
     ranks = _best_sums(values)
-    suspects = _lowest(domain, len(ranks))
+    suspects = np.tile(domain.low, (len(ranks), 1))
     for clique, points, rank in zip(uppers, places, ranks.T, strict=True):
         for j, column in zip(clique, points, strict=True):
             suspects[:, j] = column[rank]
@@ -236,10 +223,8 @@ def _best_sums(values: list[np.ndarray]) -> np.ndarray:
     for column in values:
         totals = np.add.outer(sums, column).ravel()
         best = np.argsort(-totals, kind="stable")[:N_SUSPECTS]
-        sums, ranks = (
-            totals[best],
-            np.column_stack([ranks[best // len(column)], best % len(column)]),
-        )
+        sums = totals[best]
+        ranks = np.column_stack([ranks[best // len(column)], best % len(column)])
     ranks = np.unique(np.vstack([ranks, _swaps(list(map(len, values)))]), axis=0)
     sums = np.sum([column[rank] for column, rank in zip(values, ranks.T, strict=True)], axis=0)
     return ranks[np.argsort(-sums, kind="stable")]

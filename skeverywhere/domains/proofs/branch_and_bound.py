@@ -10,6 +10,7 @@ import numpy as np
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.digits import EPS
 from skeverywhere._core.domain import Axis, Domain
+from skeverywhere.domains.search import divided_difference
 
 BATCH_SIZE = 512  # Boxes that are bounded at once.
 NARROWEST = 2.0**-45  # The share of an interval below which it is not split. Halving is exact.
@@ -82,7 +83,7 @@ def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt
     value = 0 if claim.order else sum(Fraction(weight) * Fraction(out) for weight, out in pairs)
     if value <= float(claim.limit):
         return Attempt.success(domain)
-    return Attempt(False, np.array([[axis.low for axis in domain.axes]]), _FAILS)
+    return Attempt(False, domain.low[None], _FAILS)
 
 
 _FAILS = "it fails, or holds by less than the rounding of a proof"
@@ -206,9 +207,8 @@ def _parts(
     none = np.empty(0, dtype=int)
     value = Operator(np.zeros(len(readout.base), int), none, np.empty((1, 0)), np.ones(1), none)
     if not np.isfinite(space.error).all():
-        yield Attempt.failure(
-            domain, "the model cannot read missing values; an imputer would allow a proof"
-        )
+        reason = "the model cannot read missing values; an imputer would allow a proof"
+        yield Attempt.failure(domain, reason)
         return
     if claim.axis is None:
         yield value, claim.limit, space
@@ -224,15 +224,11 @@ def _parts(
     elif axis.levels is not None:
         levels, nodes = np.array(axis.levels), readout.base[moved] + table[:, moved]
         is_identity = readout.error == 0 and bool((nodes == levels[:, None]).all())
+        error, null_degree = space.error[moved], claim.order if is_identity else 1
         for k in range(len(levels) - claim.order):
             stencil = slice(k, k + claim.order + 1)
-            gaps = levels[stencil, None] - levels[stencil] + np.eye(claim.order + 1)
-            # The factor, which is order!, makes the difference comparable to a derivative.
-            coef = claim.order / gaps.prod(axis=1)
-            null_degree = claim.order if is_identity else 1
-            operator = Operator(
-                value.orders, moved, nodes[stencil], coef, space.error[moved], null_degree
-            )
+            coef = divided_difference(levels[stencil])
+            operator = Operator(value.orders, moved, nodes[stencil], coef, error, null_degree)
             yield operator, claim.limit, space.within(j, k, k)
     elif len(moved) > 1:
         reason = f"column {axis.key!r} reaches the model twice; passing it once would allow a proof"

@@ -9,6 +9,7 @@ from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._estimators.unwrap import innermost
 from skeverywhere.box import Box
+from skeverywhere.domains.judge import Subject
 from skeverywhere.inspection.displays.base import (
     ABOVE,
     GUIDE_LINE,
@@ -19,7 +20,7 @@ from skeverywhere.inspection.displays.base import (
 )
 from skeverywhere.inspection.wording import described
 from skeverywhere.requirements import Bounded, Requirement
-from skeverywhere.verification import Subject, subject_of, verify
+from skeverywhere.verification import subject_of, verify
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -270,9 +271,8 @@ def _binding(domain: Domain, result: Any) -> tuple[np.ndarray, np.ndarray]:
 def _heights(subject: Subject, points: np.ndarray) -> np.ndarray:
     """Return what the requirement is about, with a column for each target or rival class."""
     requirement = subject.requirement
-    heights = (
-        subject.evaluate(points) @ requirement._directions(subject.labels, subject.n_outputs).T
-    )
+    directions = requirement._directions(subject.labels, subject.n_outputs)
+    heights = subject.evaluate(points) @ directions.T
     if not isinstance(requirement, Bounded):
         return heights
     return expit(heights) if subject.labels else requirement._link.predictions(heights)
