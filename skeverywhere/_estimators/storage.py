@@ -111,11 +111,7 @@ def migrated(state: State) -> State:
     columns = {name: state.pop(name) for name in list(state) if name.endswith("_in_")}
     fields = {field: state.pop(name) for name, field in FIELDS.items() if name in state}
     fields |= {"encoder": Encoder(**vars(encoder), columns=columns), "task": state.pop("_task")}
-    fields |= {
-        "bounded_loss": asked.loss,
-        "rule": asked.tolerance,
-        "constraints": asked.constraints,
-    }
+    fields.update(bounded_loss=asked.loss, rule=asked.tolerance, constraints=asked.constraints)
     if "certificate" not in fields:  # A callback's snapshot.
         return state | {"_result": Predictor(**fields)}
     fields |= {"sample_weight": state.pop("_sample_weight"), "resume": state.pop("_resume")}

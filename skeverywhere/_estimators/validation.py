@@ -85,11 +85,8 @@ def warn_if_no_bound(tolerance: Any) -> None:
 
 def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Targets) -> Spec:
     """Freeze parameters, or raise a ValueError for the first that no data could make right."""
-    model, preprocessor, objective = (
-        resolve_model(given["model"]),
-        given["preprocessor"],
-        given["objective"],
-    )
+    model = resolve_model(given["model"])
+    preprocessor, objective = given["preprocessor"], given["objective"]
     alpha, quantile = (check_number(name, given[name]) for name in ("alpha", "tolerance_quantile"))
     if quantile > 1:
         raise ValueError(f"tolerance_quantile must be at most 1; got {quantile}.")

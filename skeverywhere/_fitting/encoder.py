@@ -71,10 +71,8 @@ class Encoder:
         encoder = cls(model, None, _layout(X, model), _columns(X, model))
         domain, seen = fit_domain(spec, X, sample_weight, group)
         if domain is not None and (spec.requirements or model._reads_domain):
-            held, limits = (
-                flat_columns(spec, domain, task),
-                spec.box if model._warns_outside_domain else None,
-            )
+            held = flat_columns(spec, domain, task)
+            limits = spec.box if model._warns_outside_domain else None
             encoder = replace(encoder, domain=domain, held=held, limits=limits)
         output = None
         if spec.preprocessor is not None:

@@ -21,13 +21,13 @@ from torch import Tensor
 from skeverywhere._core.losses.base import PolyhedralLoss
 from skeverywhere._core.losses.logits import BinaryLogLoss
 from skeverywhere._core.losses.residual import SquaredError
-from skeverywhere.solvers.newton.inequalities import LARGEST_MARGIN, Charge, Inequalities
+from skeverywhere.solvers.newton.inequalities import Charge, Inequalities
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.schedule import Start
+from skeverywhere.solvers.newton.settings import NewtonSettings
 from skeverywhere.solvers.newton.systems import DirectSystem
 
 SOFT = 8  # DAQP's flag for an inequality that may fail, at a price.
-ACCURACY = 1e-13  # By which DAQP's inequalities may fail, in spreads of the target.
 
 
 class _Quadratic(NamedTuple):
@@ -60,13 +60,8 @@ def _suits(program: Program, theta: Tensor) -> bool:
     gammas, settings = [part.envelope.gamma for part in program.parts], program.settings
     is_soft = any(0 < gamma < math.inf for gamma in gammas)
     is_small = len(theta) <= (settings.most_soft_qp_size if is_soft else settings.most_qp_size)
-    return (
-        theta.shape[1] == 1
-        and is_small
-        and any(gammas)
-        and program.has_smooth_cost
-        and all(map(suits, program.parts))
-    )
+    is_quadratic = program.has_smooth_cost and all(map(suits, program.parts))
+    return theta.shape[1] == 1 and is_small and any(gammas) and is_quadratic
 
 
 def active_set_start(
@@ -135,7 +130,7 @@ def _solve_quadratic_program(
     bounds, anchor = [each for each in by_part if each], np.zeros(len(theta))
     for _ in range(settings.max_qp_rounds):
         charges = [each.charge(earlier) for each, earlier in zip_longest(bounds, charges)]
-        if (step := _solve_near(cost, charges, bounds, settings.margin_share * tol)) is None:
+        if (step := _solve_near(cost, charges, bounds, tol, settings)) is None:
             return None
         end = theta + torch.from_numpy(length * step[:, None]).to(theta.device)
         moved = program.outputs(end)  # Anew, so that no error builds up along a path.
@@ -159,11 +154,15 @@ def _solve_quadratic_program(
 
 
 def _solve_near(
-    cost: _Quadratic, charges: list[Charge], bounds: list[Inequalities], gap: float
+    cost: _Quadratic,
+    charges: list[Charge],
+    bounds: list[Inequalities],
+    tol: float,
+    settings: NewtonSettings,
 ) -> np.ndarray | None:
     """Return the best step if the other rows keep their sides, and set the prices.
 
-    It stays inside the bounds, by a margin that costs about the relative `gap`.
+    It stays inside the bounds, by a margin that costs a share of `tol`.
     """
     _, gradient, hessian = cost
     for each, charge in zip(bounds, charges, strict=True):
@@ -172,7 +171,7 @@ def _solve_near(
     tables = [each.table(each.near) for each in bounds]
     rows, first, price, curvature = map(np.concatenate, zip(*tables, strict=True))
     is_soft, model = curvature > 0, daqp.Model()
-    model.settings = {"primal_tol": ACCURACY, "eps_prox": 0.0}
+    model.settings = {"primal_tol": settings.qp_accuracy, "eps_prox": 0.0}
     rows, senses = np.ascontiguousarray(rows), SOFT * is_soft.astype(np.intc)
     if not len(rows) or model.setup(hessian, gradient, rows, -first, None, senses)[0] < 0:
         return None
@@ -181,7 +180,7 @@ def _solve_near(
     step, _, flag, info = model.solve()
     if flag > 0 and (prices := info["lam"] @ ((info["lam"] < price) | ~is_soft)) > 0:
         value = max(cost.value + cost.slope(step / 2) @ step, 0.0)
-        margin = min(gap * value / prices, LARGEST_MARGIN)
+        margin = min(settings.margin_share * tol * value / prices, settings.largest_margin)
         model.update(bupper=-first - margin)
         model.soft_weights(rho_u=softness, w_u=(price - curvature * margin).clip(min=0))
         step, _, flag, info = model.solve()

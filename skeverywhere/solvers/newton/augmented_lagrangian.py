@@ -10,7 +10,7 @@ from skeverywhere._core.losses.base import row_sum
 from skeverywhere.solvers.newton.envelopes import DualState
 from skeverywhere.solvers.newton.line_search import Line, Step, line_search
 from skeverywhere.solvers.newton.lower_bound import TRIVIAL, Proof, lower_bound
-from skeverywhere.solvers.newton.program import Iterate, Program, Progress
+from skeverywhere.solvers.newton.program import Iterate, Program
 from skeverywhere.solvers.newton.schedule import Schedule, Start
 from skeverywhere.solvers.newton.systems import DirectSystem, System
 from skeverywhere.solvers.newton.termination import Termination
@@ -27,13 +27,16 @@ class Ending(Enum):
 
 class Outcome(NamedTuple):
     ending: Ending
-    theta: Tensor
     multipliers: Sequence[Tensor | None]  # One for each row of each part.
     proof: Proof
-    progress: Progress
+    primal: float  # The objective, without the hard constraints.
     rounding: float  # The gap that rounding explains.
     n_iter: int
     resume: Start
+
+    @property
+    def theta(self) -> Tensor:
+        return self.resume.theta
 
 
 def minimize(
@@ -105,11 +108,9 @@ def minimize(
         on_divergence()
     proved = state.proof.multipliers if state.certified else None
     multipliers = proved if proved is not None else _effective_multipliers(iterate)
-    progress, resume = iterate.progress, schedule.resume(iterate)
-    rounding = state.floor + settings.finest_gap * progress.primal
-    return Outcome(
-        ending, iterate.theta, multipliers, state.proof, progress, rounding, n_iter, resume
-    )
+    primal, resume = iterate.progress.primal, schedule.resume(iterate)
+    rounding = state.floor + settings.finest_gap * primal
+    return Outcome(ending, multipliers, state.proof, primal, rounding, n_iter, resume)
 
 
 def _certified_as_it_is(
@@ -118,27 +119,15 @@ def _certified_as_it_is(
     """Try the lower bound at the start's own multipliers, with no Newton step."""
     duals = [None if mu is None else DualState(mu, 0.0, mu) for mu in start.multipliers]
     iterate = program.at(start.theta, duals, start.outputs)
-    proof, progress = lower_bound(iterate), iterate.progress
-    if (
-        proof.multipliers is None
-        or not progress.primal - proof.bound <= 0.9 * tol * progress.primal
-    ):
+    proof, primal = lower_bound(iterate), iterate.progress.primal
+    if proof.multipliers is None or not primal - proof.bound <= 0.9 * tol * primal:
         return None
     lengths, n_active = [1.0] * start.is_step + [0.0], _n_active(iterate)  # The way, and the check.
     for length in lengths:
         if observer:
             observer(_record(Step(iterate, length, 0.0), n_active), start.theta)
-    rounding = program.settings.finest_gap * progress.primal
-    return Outcome(
-        Ending.CERTIFIED,
-        start.theta,
-        proof.multipliers,
-        proof,
-        progress,
-        rounding,
-        len(lengths),
-        start,
-    )
+    rounding, n_iter = program.settings.finest_gap * primal, len(lengths)
+    return Outcome(Ending.CERTIFIED, proof.multipliers, proof, primal, rounding, n_iter, start)
 
 
 def _n_active(iterate: Iterate) -> int:

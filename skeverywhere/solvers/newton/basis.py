@@ -19,12 +19,11 @@ from scipy.linalg import LinAlgWarning
 from torch import Tensor
 from torch.nn.functional import pad
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import CPU, Rows, blocks
 from skeverywhere.models.moments import column_means, column_moments
 from skeverywhere.solvers.newton.settings import NewtonSettings
-
-EPS = torch.finfo(torch.float64).eps
 
 
 class View(NamedTuple):
@@ -38,10 +37,6 @@ class View(NamedTuple):
 def apply(operator: Tensor, columns: Tensor) -> Tensor:
     """Multiply by a matrix, which is given as a vector if it is diagonal."""
     return operator @ columns if operator.ndim == 2 else operator.unsqueeze(1) * columns
-
-
-def transpose(operator: Tensor) -> Tensor:
-    return operator.T if operator.ndim == 2 else operator
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +68,8 @@ class Basis:
     def to(self, device: torch.device) -> "Basis":
         if device == self.mean.device:
             return self
-        moved: dict[str, Any] = {
-            k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)
-        }
-        return replace(self, **moved)
+        tensors: dict[str, Any] = {k: v for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
     def express(self, rows: Tensor, constant: float) -> Tensor:
         """Express dense rows in this basis. Differences of rows have a `constant` of 0."""
@@ -91,7 +84,7 @@ class Basis:
 
     def pull_back(self, in_columns: Tensor, in_intercept: Tensor) -> Tensor:
         """Return a gradient in θ, from that in the centred columns and in the intercept."""
-        gradient = apply(transpose(self.transform), in_columns)
+        gradient = apply(self.transform.t(), in_columns)
         return torch.cat([gradient, in_intercept]) if self.intercept else gradient
 
     def weights(self, theta: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,9 +140,8 @@ def fit_basis(
     n_columns = train.rows.data.shape[1]
     n_rows = group.total(sum(len(view.rows) for view in views))
     is_sparse = any(group.gather(any(sparse.issparse(view.rows.data) for view in views)))
-    whitenable = n_columns <= settings.most_whitened_columns and (
-        not is_sparse or n_rows * n_columns**2 <= settings.sparse_whitening_work
-    )
+    is_affordable = not is_sparse or n_rows * n_columns**2 <= settings.sparse_whitening_work
+    whitenable = n_columns <= settings.most_whitened_columns and is_affordable
     # Centring would fill a sparse matrix, and iterative solves cope with one large eigenvalue.
     if intercept and (whitenable or not is_sparse):
         mean = torch.from_numpy(column_means(train.rows, train.weight, group))
@@ -157,11 +149,8 @@ def fit_basis(
         mean = torch.zeros(n_columns, dtype=torch.float64)
 
     stack = _Stack(views, mean, ridge, intercept, group, settings)
-    wide = (
-        n_columns > max(n_rows, settings.fewest_wide_columns)
-        and n_rows <= settings.most_spanning_rows
-    )
-    if wide and not is_sparse and group.size == 1:
+    is_wide = n_columns > max(n_rows, settings.fewest_wide_columns)
+    if is_wide and n_rows <= settings.most_spanning_rows and not is_sparse and group.size == 1:
         basis = stack.span_rows()
     else:
         basis = stack.whiten() if whitenable else stack.scale_columns()

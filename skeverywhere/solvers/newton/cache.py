@@ -46,9 +46,7 @@ class Cache:
     ) -> None:
         self.features, self.device, self.settings = features, device, settings
         known = encoded or {}
-        self._encoded = {
-            r: known[r] if r in known else featurize(features, r) for r in problem.views
-        }
+        self._encoded = {rows: known[rows] for rows in problem.views if rows in known}
         task, self._group = problem.task, problem.group
         self._baseline = torch.tensor(task.baseline).to(device)
         self._scales = Scales.of(task)
@@ -61,17 +59,12 @@ class Cache:
         lightest = settings.lightest_weight / self._group.total(len(problem.train))
         floored = self._group.largest(float(problem.weight.min() < lightest))
         weight = problem.weight.clamp(min=lightest) if floored else problem.weight
-        self._train, train = View(self._encoded[problem.train], weight), ((1.0, problem.train),)
+        self._train, train = View(self._encode(problem.train), weight), ((1.0, problem.train),)
         self._ridge = problem.alpha / (2 * self._scales.curvature)
         used = dict.fromkeys(term.inputs for term in problem.terms.values())
         views = {train: (self._train, 1.0)} | {k: self._view(k) for k in used if k != train}
-        basis = fit_basis(
-            [view for view, _ in views.values()],
-            self._ridge,
-            problem.intercept,
-            self._group,
-            settings,
-        )
+        resolved = [view for view, _ in views.values()]
+        basis = fit_basis(resolved, self._ridge, problem.intercept, self._group, settings)
         is_far = self._scales.size > settings.largest_offset * task.spread
         if problem.intercept and is_far and task.outputs_are_predictions:
             basis = replace(basis, offset=torch.tensor(task.baseline))
@@ -86,12 +79,14 @@ class Cache:
             self._add_source(inputs, view, gain)
         self._whitened = () if floored else tuple(self._sources[inputs] for inputs in views)
 
+    def _encode(self, rows: Rows) -> Rows:
+        if rows not in self._encoded:
+            self._encoded[rows] = featurize(self.features, rows)
+        return self._encoded[rows]
+
     def _view(self, inputs: Inputs) -> tuple[View, float]:
         """Return a term's rows and their gain. Tiny steps are weighted up to a column's size."""
-        for _, rows in inputs:
-            if rows not in self._encoded:
-                self._encoded[rows] = featurize(self.features, rows)
-        rows, constant = combine(tuple((sign, self._encoded[rows]) for sign, rows in inputs))
+        rows, constant = combine(tuple((sign, self._encode(rows)) for sign, rows in inputs))
         view = View(rows, equal_weights(len(rows), self._group), constant)
         if constant:
             return view, 1.0
@@ -154,9 +149,8 @@ class Cache:
             if _has_origin(term):
                 origin = targets.setdefault(position, term.target)
                 zeros = origin.new_zeros(()).expand_as(origin)
-                term = replace(
-                    term, target=zeros if origin is term.target else term.target - origin
-                )
+                target = zeros if origin is term.target else term.target - origin
+                term = replace(term, target=target)
             else:
                 term = self._without_offset(term)
             parts += self._parts(key, term, position)
@@ -236,10 +230,8 @@ class Cache:
         return theta if previous is None else previous.lerp(theta, 2.0)
 
     def function(self, theta: Tensor) -> LinearFunction:
-        coef, intercept = self.basis.weights(theta)
-        return LinearFunction(
-            coef.T.cpu().numpy().copy(), intercept.cpu().numpy().copy(), self.features
-        )
+        coef, intercept = (each.cpu().numpy() for each in self.basis.weights(theta))
+        return LinearFunction(coef.T.copy(), intercept.copy(), self.features)
 
 
 def _has_origin(term: Term) -> bool:

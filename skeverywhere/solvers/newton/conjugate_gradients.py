@@ -40,9 +40,8 @@ def conjugate_gradients(
         size, previous = (residual * preconditioned).sum(), size
         if iteration % check_every == 0 and not group.broadcast(bool(size > goal)):
             break
-        direction = preconditioned.addcmul_(
-            torch.where(previous > 0, size / previous, 0.0), direction
-        )
+        beta = torch.where(previous > 0, size / previous, 0.0)
+        direction = preconditioned.addcmul_(beta, direction)
     return x
 
 

@@ -11,9 +11,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.problem import Inputs
 from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks, canonical
-from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply
+from skeverywhere.solvers.newton.basis import Basis, View, apply
 
 
 class Design(ABC):

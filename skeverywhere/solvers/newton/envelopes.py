@@ -208,9 +208,8 @@ class SmoothPoint(Point):
     def minorant(self, dz: Tensor | None, curvature: Curvature | None) -> Minorant:
         envelope, gradient = self.envelope, self._gradient
         if dz is None or curvature is None:
-            return self._priced(
-                dot(self._factor, self.loss), self._factor * gradient, self.multipliers
-            )
+            value = dot(self._factor, self.loss)
+            return self._priced(value, self._factor * gradient, self.multipliers)
         change, multipliers = curvature.times(dz), self.multipliers
         if self.dual is not None and self.dual.rho and multipliers is not None:
             # Active rows move their multiplier. What the clip takes off is left to the gap.
@@ -277,9 +276,8 @@ class PolyhedralPoint(Point):
         self.envelope, self.z, self.dual = envelope, z, dual
         self._pieces = envelope.loss.pieces(z, envelope.target)
         self.loss = row_max(self._pieces)
-        self.multipliers, self._capped = project_on_capped_simplex(
-            dual.offset.add(self._pieces, alpha=dual.rho), envelope.gamma
-        )
+        unclipped = dual.offset.add(self._pieces, alpha=dual.rho)
+        self.multipliers, self._capped = project_on_capped_simplex(unclipped, envelope.gamma)
 
     def slopes(self) -> Tensor:
         return self._slopes(self.multipliers)

@@ -15,8 +15,6 @@ from skeverywhere._core.losses.residual import AbsoluteError
 from skeverywhere._core.rows import blocks
 from skeverywhere.solvers.newton.program import Part, Program
 
-LARGEST_MARGIN = 1e-7  # Inside a bound, in typical excesses.
-
 
 class Charge(NamedTuple):
     """What some failing rows cost for each unit of gamma, as a quadratic in the step."""
@@ -50,7 +48,7 @@ class Inequalities:
         self._weight = envelope.weight.numpy(force=True)[:, 0]
         self._edge = np.broadcast_to(limit.numpy(force=True)[:, 0] / unit, len(z))
         self.gamma = envelope.gamma if self.is_soft else 0.0
-        self._loss_unit = scales.unit
+        self._loss_unit, self._tight = scales.unit, 2 * program.settings.largest_margin
         self._first = self._at_anchor = self._last = self._excess(z)
         self._n_pieces = len(self._first) // len(z)
         self._fails = np.zeros(len(self._first), dtype=bool)
@@ -159,9 +157,7 @@ class Inequalities:
         else:
             near = self.prices * (self._loss_unit / self._unit) / self._weight[rows]
         mu[self.near] = near
-        tight = np.flatnonzero(
-            (self._last >= -2 * LARGEST_MARGIN) & (self._last <= 2 * LARGEST_MARGIN)
-        )
+        tight = np.flatnonzero((self._last >= -self._tight) & (self._last <= self._tight))
         if len(tight) > np.count_nonzero((near > 0) & (near < self._envelope.gamma)):
             self._share_among_twins(mu, tight)
         by_piece = torch.from_numpy(mu.reshape(-1, self._n_pieces)).to(self._limit.device)

@@ -62,9 +62,7 @@ class Prover:
         program = self._cache.program(replace(self._problem, terms=straight))
         if is_small_linear_program(program, self._theta):
             self._theta, duals = minimax(program, self._theta)
-            proof = (
-                TRIVIAL if duals is None else bound_from_multipliers(program, self._theta, duals)
-            )
+            proof = bound_from_multipliers(program, self._theta, duals) if duals else TRIVIAL
         else:
             proof = self._least_total_excess(program, negligible)
         if proof.multipliers is None:
@@ -95,14 +93,13 @@ class Prover:
             return record["objective"] + record["gap"] <= negligible
 
         start, system = Start.cold(program, self._theta), self._cache.system(program)
-        max_iter = int(min(self.settings.conflict_max_iter, self._steps_left))
-        if max_iter < self.settings.suspect_steps:
+        settings = self.settings
+        max_iter = int(min(settings.conflict_max_iter, self._steps_left))
+        if max_iter < settings.suspect_steps:
             return TRIVIAL
-        outcome = minimize(
-            program, system, start, self.settings.conflict_tol, max_iter, nearly_feasible
-        )
+        outcome = minimize(program, system, start, settings.conflict_tol, max_iter, nearly_feasible)
         self._theta, self._steps_left = outcome.theta, self._steps_left - outcome.n_iter
-        self.is_met = outcome.progress.primal <= max(negligible, outcome.rounding, 1e-12)
+        self.is_met = outcome.primal <= max(negligible, outcome.rounding, 1e-12)
         return outcome.proof if outcome.proof.bound > outcome.rounding else TRIVIAL
 
 
@@ -122,11 +119,7 @@ def examine(problem: Problem, cache: Cache, work: float = math.inf) -> Feasibili
     if bound:
         conflict = _tightest(prover, bound, others, problem, work)
         # Where some classes are separable the total excess has no minimum, and may give no proof.
-        if (
-            not (conflict or twins or prover.is_met)
-            and problem.task.is_classification
-            and problem.task.n_outputs > 1
-        ):
+        if not (conflict or twins or prover.is_met) and len(problem.task.labels) > 2:
             conflict = _tightest(Prover(problem, cache, relax=True), bound, others, problem, work)
     # Where the two agree, the multipliers name just the rows that set the factor.
     if twins and not (conflict and conflict.factor > (1 - 1e-6) * twins.factor):
@@ -190,12 +183,8 @@ def _proved_growth(
     for key, term in bound.items():
         assert term.tolerance is not None
         rows = evidence.masses[key].nonzero().ravel()
-        target, tolerance, mass = (
-            term.target[rows],
-            term.tolerance[rows],
-            evidence.masses[key][rows],
-        )
-        priced.append(replace(term, target=target, tolerance=tolerance, weight=mass))
+        target, mass = term.target[rows], evidence.masses[key][rows]
+        priced.append(replace(term, target=target, tolerance=term.tolerance[rows], weight=mass))
 
     def allowance(growth: float) -> float:
         grown = (prover.linear_form(_loosened(term, growth)) for term in priced)

@@ -9,8 +9,6 @@ from scipy.optimize import nnls
 
 from skeverywhere.solvers.newton.settings import NewtonSettings
 
-SLACK_CHARGE = 1e-4
-
 
 @np.errstate(all="ignore")  # A step that overflows ends the loop.
 def least_last_variable(
@@ -31,9 +29,8 @@ def least_last_variable(
             break
         # A ridge that fades with the gap keeps x from running off where the rows leave it free.
         ridge = settings.interior_ridge * gap / len(b)
-        steps = _NewtonEquation(
-            A, slack, prices, infeasibility, prices @ A + cost + ridge * x, ridge
-        )
+        gradient = prices @ A + cost + ridge * x
+        steps = _NewtonEquation(A, slack, prices, infeasibility, gradient, ridge)
         _, d_slack, d_prices = steps.towards(0.0)
         lengths = _longest(slack, d_slack), _longest(prices, d_prices)
         shrinking = (slack + lengths[0] * d_slack) @ (prices + lengths[1] * d_prices) / gap
@@ -42,7 +39,7 @@ def least_last_variable(
             break
         primal, dual = 0.995 * _longest(slack, d_slack), 0.995 * _longest(prices, d_prices)
         x, slack, prices = x + primal * dx, slack + primal * d_slack, prices + dual * d_prices
-    return x, _basic(A, cost, prices, slack) / norms
+    return x, _basic(A, cost, prices, slack, settings.slack_charge) / norms
 
 
 class _NewtonEquation:
@@ -81,7 +78,9 @@ def _longest(values: np.ndarray, step: np.ndarray) -> float:
     return 1 / max(-(step / values).min(), 1.0)
 
 
-def _basic(A: np.ndarray, cost: np.ndarray, prices: np.ndarray, slack: np.ndarray) -> np.ndarray:
+def _basic(
+    A: np.ndarray, cost: np.ndarray, prices: np.ndarray, slack: np.ndarray, charge: float
+) -> np.ndarray:
     """Return exact prices on as few of the tight rows as suffice."""
     tight, basic, max_iter = slack < 1e3 * prices, np.zeros(len(prices)), 100 * len(cost)
     if not tight.any():
@@ -91,7 +90,7 @@ def _basic(A: np.ndarray, cost: np.ndarray, prices: np.ndarray, slack: np.ndarra
         # Along a spline the prices decay, and a row with a tiny one does not look tight. Let
         # every row take part, at a charge for its slack.
         if residual > 1e-12:
-            columns = np.vstack([A.T, SLACK_CHARGE * slack])
+            columns = np.vstack([A.T, charge * slack])
             charged, _ = nnls(columns, np.r_[-cost, 0.0], maxiter=max_iter)
             tight |= charged > 0  # The charge leaves a residual of its own.
             basic[tight], _ = nnls(A[tight].T, -cost, maxiter=max_iter)

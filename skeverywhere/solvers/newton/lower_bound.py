@@ -21,9 +21,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere.models.moments import centered_product
-from skeverywhere.solvers.newton.basis import EPS, apply
+from skeverywhere.solvers.newton.basis import apply
 from skeverywhere.solvers.newton.envelopes import DualState, dot, inner, read
 from skeverywhere.solvers.newton.line_search import Line
 from skeverywhere.solvers.newton.program import Iterate, Penalty, Program
@@ -125,9 +126,7 @@ def _cost_in_stated_columns(
 
 def bound_from_multipliers(program: Program, theta: Tensor, duals: Sequence[DualState]) -> Proof:
     """Return the bound of a program of linear inequalities, at multipliers of any size."""
-    parts = [
-        part._replace(envelope=replace(part.envelope, gamma=math.inf)) for part in program.parts
-    ]
+    parts = [part.changed(gamma=math.inf) for part in program.parts]
     iterate = replace(program, parts=parts).at(theta, duals)
     proof = lower_bound(iterate)
     total_slope = _total_slope(program, [point.slopes() for point in iterate.points])

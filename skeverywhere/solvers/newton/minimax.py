@@ -15,8 +15,6 @@ from skeverywhere.solvers.newton.interior_point import least_last_variable
 from skeverywhere.solvers.newton.program import Part, Program
 from skeverywhere.solvers.newton.systems import outer_rows, unflatten
 
-FEW_ROUNDS = 5  # If so many rounds could hold every inequality, the first one does.
-
 
 def is_small_linear_program(program: Program, theta: Tensor) -> bool:
     linear = all(isinstance(part.envelope, PolyhedralEnvelope) for part in program.parts)
@@ -31,6 +29,7 @@ class _Inequalities:
         assert isinstance(part.envelope, PolyhedralEnvelope)
         self.envelope, self._design = part.envelope, program.designs[part.source]
         self._origin = program.origins[part.source]
+        self._few_rounds = program.settings.few_lp_rounds
         self._unit = part.natural_loss / program.scales.spread  # From losses to outputs.
         threshold = self.envelope.threshold.expand_as(self.envelope.weight)
         self.give = torch.full_like(threshold, float(math.isfinite(self.envelope.gamma)))
@@ -40,17 +39,15 @@ class _Inequalities:
 
     def excess(self, theta: Tensor) -> Tensor:
         envelope, z = self.envelope, self._design.matvec(theta)
-        pieces = envelope.loss.pieces(
-            z if self._origin is None else z - self._origin, envelope.target
-        )
-        return (pieces - envelope.threshold) / self._unit
+        z = z if self._origin is None else z - self._origin
+        return (envelope.loss.pieces(z, envelope.target) - envelope.threshold) / self._unit
 
     def hold_worst(self, excess: Tensor, s: float, count: int, noise: float) -> int:
         """Hold the worst inequalities, and return how many of them exceed s by more than noise."""
         beyond = excess - s * self.give
         beyond = beyond.index_put(tuple(self.held.T), excess.new_full((), -FAR))
         n_exceeding = int((beyond > noise).sum())
-        if beyond.numel() <= FEW_ROUNDS * count:
+        if beyond.numel() <= self._few_rounds * count:
             count = beyond.numel()
         if not len(self.held):  # The worst rows alone may all lie on one side: add a spread.
             spread = beyond[:: max(2 * excess.numel() // count, 1)]

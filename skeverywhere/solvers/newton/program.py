@@ -1,28 +1,23 @@
 """A problem in the solver's coordinates and on its device, and the iterates on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere._core.objective import hinge_and_complementarity
 from skeverywhere._core.problem import Key
 from skeverywhere._core.rows import BLOCK_SIZE
 from skeverywhere._core.tasks import Task
-from skeverywhere.solvers.newton.basis import EPS, Basis, View, apply, transpose
+from skeverywhere.solvers.newton.basis import Basis, View, apply
 from skeverywhere.solvers.newton.design import Design
-from skeverywhere.solvers.newton.envelopes import (
-    DualState,
-    Envelope,
-    Point,
-    inner,
-    read,
-)
+from skeverywhere.solvers.newton.envelopes import DualState, Envelope, Point, inner, read
 from skeverywhere.solvers.newton.settings import NewtonSettings
 
 
@@ -81,11 +76,11 @@ class Penalty(NamedTuple):
         """Return the change of the weights that adds this to their part of the gradient."""
         inverse, rank = self.basis.inverse, self.basis.rank
         change = torch.zeros_like(gradient)
-        change[:rank] = apply(inverse, apply(transpose(inverse), gradient[:rank])) / self.alpha
+        change[:rank] = apply(inverse, apply(inverse.t(), gradient[:rank])) / self.alpha
         return change
 
     def _pull_back(self, coef: Tensor) -> Tensor:
-        return apply(transpose(self.basis.coefficients), coef).mul_(self.alpha)
+        return apply(self.basis.coefficients.t(), coef).mul_(self.alpha)
 
     def dense(self, n_outputs: int) -> Tensor:
         return for_each_output(self.alpha * self.basis.norm_matrix, n_outputs)
@@ -100,6 +95,10 @@ class Part(NamedTuple):
     tolerance: Tensor | None  # None where there is no bound to stay strictly within.
     gain: float  # How far its outputs move with θ, at most 1. It is small for a tiny step.
     natural_loss: float  # The loss at an error of the target's spread times the gain.
+
+    def changed(self, **fields: Any) -> "Part":
+        """Return the part with other fields in its envelope."""
+        return self._replace(envelope=replace(self.envelope, **fields))
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,9 +148,8 @@ class Program:
         """Add up the slopes of the parts that share a design."""
         by_design: dict[int, Tensor] = {}
         for part, slope in zip(self.parts, slopes, strict=True):
-            by_design[part.source] = (
-                by_design[part.source] + slope if part.source in by_design else slope
-            )
+            earlier = by_design.get(part.source)
+            by_design[part.source] = slope if earlier is None else earlier + slope
         return by_design
 
     def pull_back(self, slopes: Sequence[Tensor]) -> Tensor:
@@ -185,9 +183,7 @@ class Iterate:
     def points(self) -> list[Point]:
         if self._points is None:
             pairs = zip(self.program.parts, self.duals, strict=True)
-            self._points = [
-                part.envelope.at(self.outputs[part.source], dual) for part, dual in pairs
-            ]
+            self._points = [p.envelope.at(self.outputs[p.source], dual) for p, dual in pairs]
         return self._points
 
     def under(self, duals: Sequence[DualState | None]) -> "Iterate":

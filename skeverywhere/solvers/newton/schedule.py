@@ -117,9 +117,8 @@ class PenaltySchedule:
             largest = max(self._multiplier, self._group.largest(multipliers.max().item()))
             limit = self._settings.greatest_relative_rho * largest / self._scale
             self.rho, self.at_limit = min(self.rho, limit), self.rho >= limit
-            self.at_limit |= (
-                largest > self._settings.diverged_multiplier * self._greatest_multiplier
-            )
+            diverged = self._settings.diverged_multiplier * self._greatest_multiplier
+            self.at_limit |= largest > diverged
 
     def dual(self, multipliers: Tensor, margin: float) -> DualState:
         aim = self.part.envelope.threshold
@@ -159,10 +158,8 @@ class Schedule:
         if not any(part.envelope.gamma for part in program.parts):
             return program.at(start.theta, duals, outputs)
         objective, multipliers = program.objective(start.theta, outputs), {}
-        for position, (part, known) in enumerate(
-            zip(program.parts, start.multipliers, strict=True)
-        ):
-            envelope, z = part.envelope, outputs[part.source]
+        for position, part in enumerate(program.parts):
+            envelope, z, known = part.envelope, outputs[part.source], start.multipliers[position]
             if envelope.gamma:
                 if known is None and part.tolerance is None:
                     # The multipliers of |r| = max(r, −r) sum to their cap, and none rests at zero.
@@ -229,9 +226,7 @@ class Schedule:
 
     def resume(self, iterate: Iterate) -> Start:
         """Return the start from which a solve would go on where this one is."""
-        relative_rho = min(
-            (penalty.relative_rho for penalty in self._penalties.values()), default=1.0
-        )
+        relative_rho = min((each.relative_rho for each in self._penalties.values()), default=1.0)
         effective = [point.multipliers for point in iterate.points]
         return Start(iterate.theta, effective, relative_rho, self._margin)
 

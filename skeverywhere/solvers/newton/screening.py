@@ -28,10 +28,8 @@ UNFINISHED = (Ending.STALLED, Ending.OUT_OF_STEPS)
 def head_start(program: Program, system: System, start: Start, tol: float) -> Start:
     """Return a better start where that is cheaper than steps on all rows."""
     n_rows = max(design.n_rows for design in program.designs)
-    settings = program.settings
-    enough = max(
-        settings.fewest_screened_rows, 4 * settings.rows_per_parameter * start.theta.numel()
-    )
+    settings, n_parameters = program.settings, start.theta.numel()
+    enough = max(settings.fewest_screened_rows, 4 * settings.rows_per_parameter * n_parameters)
     if n_rows < enough or program.group.size > 1 or not isinstance(system, DirectSystem):
         return start
     constrained = any(part.envelope.gamma for part in program.parts)
@@ -40,11 +38,9 @@ def head_start(program: Program, system: System, start: Start, tol: float) -> St
         start = _solve_subsample(program, start, n_rows)
     # A cost with kinks has no quadratic model.
     smooth = all(part.envelope.cost or part.tolerance is not None for part in program.parts)
-    return (
-        _solve_near_rows(program, system, start, tol, quadratic)
-        if constrained and smooth
-        else start
-    )
+    if constrained and smooth:
+        return _solve_near_rows(program, system, start, tol, quadratic)
+    return start
 
 
 def _restricted(program: Program, indices: Sequence[Tensor | None]) -> Program:
@@ -59,8 +55,7 @@ def _restricted(program: Program, indices: Sequence[Tensor | None]) -> Program:
         rows = {name: getattr(envelope, name)[index] for name in ("target", "weight")}
         if tolerance is not None and len(tolerance) > 1:
             tolerance, rows["threshold"] = tolerance[index], envelope.threshold[index]
-        envelope = replace(envelope, **rows)
-        parts.append(part._replace(envelope=envelope, source=len(designs), tolerance=tolerance))
+        parts.append(part.changed(**rows)._replace(source=len(designs), tolerance=tolerance))
         designs.append(program.designs[part.source].subset(index))
         origin = program.origins[part.source]
         origins.append(None if origin is None else origin[index])
@@ -68,10 +63,8 @@ def _restricted(program: Program, indices: Sequence[Tensor | None]) -> Program:
 
 
 def _solve_subsample(program: Program, start: Start, n_rows: int) -> Start:
-    settings = program.settings
-    size = max(
-        int(settings.subsample_share * n_rows), settings.rows_per_parameter * start.theta.numel()
-    )
+    settings, n_parameters = program.settings, start.theta.numel()
+    size = max(int(settings.subsample_share * n_rows), settings.rows_per_parameter * n_parameters)
     generator = torch.Generator().manual_seed(0)
     indices = []
     for part in program.parts:
@@ -116,8 +109,7 @@ def _solve_near_rows(
         del outputs
 
         near = _restricted(program, [split.near for split in splits])
-        hinges = [part._replace(envelope=replace(part.envelope, cost=0.0)) for part in near.parts]
-        near = replace(near, parts=hinges, penalty=model)
+        near = replace(near, parts=[part.changed(cost=0.0) for part in near.parts], penalty=model)
         known = [
             None if multipliers is None else multipliers[split.near]
             for multipliers, split in zip(start.multipliers, splits, strict=True)
@@ -161,9 +153,8 @@ class _Sides:
         self._envelope, self._z, self._excess = part.envelope, z, None
         self.crossed = 0.0  # The share of rows whose multiplier belongs to the other side.
         if part.tolerance is not None:
-            self._excess = (
-                part.envelope.loss.error(z, part.envelope.target)[:, None] - part.tolerance
-            )
+            errors = part.envelope.loss.error(z, part.envelope.target)
+            self._excess = errors[:, None] - part.tolerance
         if self._excess is not None and known is not None:
             total = row_sum(known)
             wrong = torch.where(self._excess > 0, total == 0, total >= part.envelope.gamma)

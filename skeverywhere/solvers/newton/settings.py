@@ -57,7 +57,7 @@ class NewtonSettings:
 
     # The margin inside a bound.
     margin_share: float = 0.25  # Of the wanted gap, that it may cost.
-    largest_margin: float = 1e-7  # Relative to the threshold.
+    largest_margin: float = 1e-7  # Of the threshold, or in a quadratic program of a typical one.
     noise_factor: float = 4.0  # Rounding errors in a prediction stay below this many typical ones.
 
     # Termination.
@@ -82,9 +82,11 @@ class NewtonSettings:
     conflict_work: float = 1e11  # Multiplications that a fit spends on tightening a proof.
     max_lp_rounds: int = 30  # Each holds more of the worst rows:
     lp_rows_per_parameter: int = 4  # so many.
+    few_lp_rounds: int = 5  # If so many rounds could hold every inequality, the first one does.
     max_interior_steps: int = 60
     interior_gap: float = 1e-13
     interior_ridge: float = 1e-2
+    slack_charge: float = 1e-4  # On a row that does not look tight, when the prices are made exact.
     largest_limit: float = 1e7  # A looser inequality is tightened to this many worst excesses.
 
     # Quadratic programs.
@@ -93,6 +95,7 @@ class NewtonSettings:
     near_qp_rows: int = 100  # Besides two for each parameter.
     fewest_qp_steps: int = 50  # A smaller max_iter asks for Newton's steps alone.
     max_qp_rounds: int = 12
+    qp_accuracy: float = 1e-13  # By which DAQP's inequalities may fail, in spreads of the target.
     max_expansions: int = 8  # Of a log loss,
     last_expansion_step: float = 0.02  # until the logits move by less than this.
     qp_relative_rho: float = 1e4  # The active rows are known, so one step should settle them.

@@ -173,7 +173,7 @@ def _is_easy(program: Program) -> bool:
 
 def _is_blurred(problem: Problem, function: Function, outcome: Outcome, tol: float) -> bool:
     """Say whether a certified solve has settled for more than `tol`, because of rounding."""
-    wanted = tol * outcome.progress.primal
+    wanted = tol * outcome.primal
     if outcome.ending is not Ending.CERTIFIED or outcome.rounding <= wanted / 10:
         return False
     gap = objective(problem, function) - outcome.proof.bound

@@ -193,7 +193,7 @@ class DirectSystem:
         design = program.designs[part.source]
         if design in self._exact_models:
             return self._exact_models[design]
-        free = replace(program, parts=[part._replace(envelope=replace(part.envelope, gamma=0.0))])
+        free = replace(program, parts=[part.changed(gamma=0.0)])
         iterate = free.at(theta, [None], outputs)
         if not (part.envelope.loss.quadratic and program.basis.is_tame):
             return self.taylor(iterate)
@@ -246,13 +246,11 @@ class DirectSystem:
         if scales.separable:  # The curvature vanishes with the loss.
             natural *= min(1e6 * iterate.progress.primal / scales.unit + 1e-9, 1.0)
         diagonal = hessian.diagonal().clone()
+        least_pivots = 1e-14 * (diagonal + 1e-6 * natural)
         for damping in self._program.settings.dampings:
             if damping:
                 hessian.diagonal().copy_(diagonal + damping * (diagonal + natural))
             factor, failed = torch.linalg.cholesky_ex(hessian)
-            if (
-                not failed
-                and (factor.diagonal().square() > 1e-14 * (diagonal + 1e-6 * natural)).all()
-            ):
+            if not failed and (factor.diagonal().square() > least_pivots).all():
                 return factor
         raise ValueError("The losses overflow float64. Scale the columns and the target.")

@@ -71,9 +71,8 @@ class Reweight(Solver):
                 "model='linear', 'kernel' or 'mlp'"
             )
         objections = (_term_objection(key, term, problem) for key, term in problem.terms.items())
-        return _estimator_objection(model.estimator, problem.task) or next(
-            filter(None, objections), None
-        )
+        first = _estimator_objection(model.estimator, problem.task)
+        return first or next(filter(None, objections), None)
 
     @torch.inference_mode(False)
     def _solve(

@@ -49,11 +49,8 @@ class TrainableLinear(Trainable):
         train, *others = self._views.values()
         baseline = torch.tensor(task.baseline, dtype=torch.float64)
         self._spread, self._ridge = task.spread, problem.alpha * task.spread**2 / task.unit
-        views = [
-            View(train, problem.weight),
-            *(View(r, equal_weights(len(r), group)) for r in others),
-        ]
-        views = [view._replace(weight=view.weight / len(views)) for view in views]
+        weights = {train: problem.weight} | {r: equal_weights(len(r), group) for r in others}
+        views = [View(rows, weight / len(weights)) for rows, weight in weights.items()]
         mean = torch.from_numpy(column_means(train, problem.weight, group))
         self._center, self._baseline = mean * problem.intercept, baseline * problem.intercept
         self._transform, inverse = whitening(views, self._center, self._ridge, group)
@@ -71,17 +68,14 @@ class TrainableLinear(Trainable):
             # The least-squares fit to the baseline, which small steps might never reach.
             slopes = torch.outer(mean @ self._transform, baseline) / task.spread
 
-        self._slopes, self._offset = self._send(slopes), self._send(offset)
+        self._slopes, self._offset = self.send(slopes), self.send(offset)
         self.parameters = [self._slopes, self._offset][: 1 + problem.intercept]
         group.synchronize(self.parameters)
         for parameter in self.parameters:
             parameter.requires_grad_()
-        self._resident = [self._send(t) for t in (self._transform, self._center, self._baseline)]
+        self._resident = [self.send(t) for t in (self._transform, self._center, self._baseline)]
         width = train.data.nnz // len(train) if sparse.issparse(train.data) else len(mean)
         self.chunk_size = max(2**22 // max(width, task.n_outputs, 16), 1)
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype).contiguous().to(self.device)
 
     def _feed(self, rows: Rows) -> Feed:
         features = self._views[rows] if rows in self._views else self._features(rows)

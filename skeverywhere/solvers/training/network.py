@@ -57,7 +57,7 @@ class TrainableNetwork(Trainable):
         self._function = function
         self._precision = function.training_dtype or function.dtype
         self._module = deepcopy(function.module).to(dtype=function.training_dtype).to(self.device)
-        self._baseline = function.baseline.to(self.dtype).to(self.device)
+        self._baseline = self.send(function.baseline)
         self._spread = function.spread.item()
         self._alpha = problem.alpha
         self._weights = function.weights(self._module)

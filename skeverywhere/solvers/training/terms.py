@@ -45,11 +45,7 @@ class LiveTerm:
     def __init__(
         self, term: Term, problem: Problem, objective_unit: float, trainable: Trainable
     ) -> None:
-        def send(tensor: Tensor) -> Tensor:
-            dtype = trainable.dtype if tensor.is_floating_point() else tensor.dtype
-            return tensor.to(dtype, copy=True).contiguous().to(trainable.device)
-
-        self.term = term
+        self.term, send = term, trainable.send
         self.unit = typical_change(term, problem)
         self.exchange = objective_unit / self.unit
         self.cost = term.cost / self.exchange
@@ -97,12 +93,8 @@ class LiveTerm:
         violation = (self.term.loss.error(self.z, self.target) - self.tolerance).clamp_(min=0)
         counts = [(violation > 0).sum(), (self.multipliers >= self.cap).sum()]
         dual_coef = self.multipliers * self.exchange
-        return (
-            torch.stack(
-                [loss, self.weight @ hinge, dual_coef.sum(), *(n.to(loss.dtype) for n in counts)]
-            ),
-            torch.stack([violation.max(), dual_coef.max()]),
-        )
+        sums = [loss, self.weight @ hinge, dual_coef.sum(), *(n.to(loss.dtype) for n in counts)]
+        return torch.stack(sums), torch.stack([violation.max(), dual_coef.max()])
 
 
 class Cohort:

@@ -38,6 +38,11 @@ class Trainable(ABC):
         self._budget = input_budget(device) // len(problem.views)
         self._feeds: dict[Rows, Feed] = {}
 
+    def send(self, tensor: Tensor) -> Tensor:
+        """Return a copy on the device, with real numbers in the precision of the outputs."""
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(dtype, copy=True).contiguous().to(self.device)
+
     @abstractmethod
     def _feed(self, rows: Rows) -> Feed:
         """Prepare a view for `outputs`."""
