@@ -10,7 +10,7 @@ from scipy.optimize import linprog
 from scipy.special import erf, expit
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from examples.benchmarks import functions
@@ -282,3 +282,24 @@ def test_the_smallest_tolerance_on_rows_gives_the_minimax_fit(relative):
 def test_separable_classes_have_no_smallest_tolerance():
     with pytest.raises(ValueError, match="no smallest one"):
         Classifier("smallest", np.inf).fit(POINTS[::500], POINTS[::500, 0] > 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+def test_a_gap_that_the_requirements_widen_is_not_put_down_to_rounding():
+    # Its last solve leans on rounding. The fit is then refuted, or on some CPUs just met.
+    box = Box({0: (0, 1), 1: (0, 1)})
+    model = approximate(lambda X: np.exp(X.sum(axis=1)), box, 1e-6, max_evaluations=200)
+    assert model.certificate_.gap >= 1e-3 * model.certificate_.primal
+    assert "within the rounding" not in repr(model.certificate_)
+
+
+def test_verify_compares_a_classifiers_probability_with_the_function():
+    X = np.linspace(0, 1, 20)[:, None]
+    model = LogisticRegression().fit(X, X[:, 0] > 0.5)
+
+    def drifting(X):
+        return model.predict_proba(X)[:, 1] + 0.1 * X[:, 0]
+
+    for tolerance, status in (0.11, "searched"), (0.09, "refuted"):
+        verdict = verify(model, Approximates(drifting, tolerance), Box.from_rows(X))
+        assert (verdict.status, verdict.worst) == (status, pytest.approx(0.1))

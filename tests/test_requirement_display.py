@@ -6,6 +6,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import GaussianNB
 
 from skeverywhere.box import Box
 from skeverywhere.inspection.displays.requirement import RequirementDisplay
@@ -88,3 +90,18 @@ def test_rounding_is_magnified_only_around_a_counterexample():
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"\['floor', 'idle'\]"):
         draw("flor")
+
+
+@pytest.mark.parametrize(
+    ("classifier", "requirement", "quantity"),
+    [
+        (LogisticRegression(), Increasing(0, label="c"), "Decision function for 'c', against"),
+        (GaussianNB(), Increasing(0, label="a"), "Log odds for 'a', against"),
+        (GaussianNB(), Bounded(0.1, 0.9), "Probability"),
+    ],
+)
+def test_the_axis_names_what_a_classifier_is_held_to(classifier, requirement, quantity):
+    X = np.linspace(0, 1, 12)[:, None]
+    classifier.fit(X, np.repeat(list("abc"), 4))
+    display = RequirementDisplay.from_estimator(classifier, requirement, Box.from_rows(X))
+    assert display.ax_.get_ylabel().startswith(quantity)

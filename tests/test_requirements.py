@@ -31,6 +31,7 @@ from skeverywhere import (
     PointwiseConstrainedClassifierCV,
     PointwiseConstrainedRegressorCV,
     Polynomial,
+    Relative,
     RequiredCases,
     Shift,
     Slope,
@@ -649,3 +650,22 @@ def test_the_display_marks_where_a_fit_binds():
     np.testing.assert_allclose(marks[:, 0], model.constraints_["cap"].points_[:10, 0])
     np.testing.assert_allclose(marks[:, 1], 0.5, atol=1e-4)
     assert max(line.get_ydata().max() for line in display.lines_) <= 0.5
+
+
+def test_the_warning_names_a_requirement_whose_margin_training_missed():
+    solver, steep = Adam(finish=0), {"steep": Slope(0, lower=50), "loose": Bounded(upper=1e3)}
+    model = Regressor(None, solver=solver, max_iter=1, constraints=steep, random_state=0)
+    with pytest.warns(ConvergenceWarning, match="misses 'steep', or the margin") as caught:
+        model.fit(X, y)
+    assert "'loose'" not in str(caught[0].message)
+
+
+def test_the_smallest_relative_tolerance_under_a_requirement():
+    target = 2 + 3 * X[:, 0] ** 2 - 0.3 * X[:, 1]
+    model = Regressor(Relative("smallest"), np.inf, constraints={"up": Increasing(1)})
+    worst = np.abs(model.fit(X, target).predict(X) / target - 1).max()
+    coef, intercept = cp.Variable(2), cp.Variable()
+    errors = cp.abs((X @ coef + intercept) / target - 1)
+    best = cp.Problem(cp.Minimize(cp.max(errors)), [coef[1] >= 0]).solve()
+    assert best * (1 - 1e-6) <= worst <= best * 1.002
+    assert model.certificate_.verdicts["up"].status == "proved"

@@ -1,7 +1,7 @@
 """Solutions and conflicts in the user's terms: by the given rows, and in words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from sklearn.utils import Bunch
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.certify import certify
 from skeverywhere._core.domain import listed
+from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import (
     ERROR_BOUND,
     OBJECTIVE,
@@ -90,7 +91,8 @@ def report(
         certificate = replace(certificate, _remarks=(*certificate._remarks, CROSS_FITTED))
     if certificate.status == "not_converged":
         hard = {key: excess for key, excess in violation.items() if problem.terms[key].hard}
-        warning = f"{_shortfall(certificate, data, hard)} {solution.advice or ROUNDING}"
+        missed = (key[0] for key, term in data.imposed.items() if violations(term, outputs).any())
+        warning = f"{_shortfall(certificate, data, hard, missed)} {solution.advice or ROUNDING}"
     # Rows of weight zero have no say in the certificate, but their violations are reported.
     if (terms := data.given_terms(problem, tolerance)) is not problem.terms:
         violation = measured(terms)
@@ -118,8 +120,13 @@ def report(
     return Report(certificate, dual_coef, excess, by_constraint, warning)
 
 
-def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, np.ndarray]) -> str:
-    """Say what a fit failed to reach, from the violations of its hard constraints."""
+def _shortfall(
+    certificate: Certificate,
+    data: TrainingSet,
+    hard: Mapping[Key, np.ndarray],
+    missed: Iterable[str],
+) -> str:
+    """Say what a fit failed to reach: its hard constraints, and the `missed` requirements."""
     sentences = ["The fit did not converge."]
     for key, excess in hard.items():
         if excess.any():
@@ -129,6 +136,8 @@ def _shortfall(certificate: Certificate, data: TrainingSet, hard: Mapping[Key, n
             )
             rows = listed(data.positions(key, worst_first).tolist())
             sentences.append(f"{what} fails by up to {excess.max():.3g}, on rows {rows}.")
+    for name in dict.fromkeys(missed):
+        sentences.append(f"It misses {name!r}, or the margin inside it, on rows of the domain.")
     if math.isfinite(certificate.gap):
         sentences.append(
             f"Its objective, {certificate.primal:.6g}, is proved to be within "

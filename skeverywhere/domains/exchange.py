@@ -11,12 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
+from skeverywhere._core.certify import LEANS_ON_ROUNDING
 from skeverywhere._core.claim import Claim, Readout
 from skeverywhere._core.group import Group
 from skeverywhere._core.objective import holds
@@ -225,7 +227,7 @@ class ExchangeFitter(Fitter):
         certificate = replace(result.certificate, verdicts=self._verdicts)
         warning = result.warning
         if refuted := {k: v for k, v in self._verdicts.items() if v.status == "refuted"}:
-            certificate = replace(certificate, status="not_converged", primal=math.inf)
+            certificate = _with_new_gap(certificate, status="not_converged", primal=math.inf)
             failures = (f"Constraint {name!r} is {verdict}." for name, verdict in refuted.items())
             warning = " ".join([warning or "The fit did not converge.", *failures, self._advice()])
         binding, cost = self._binding(solved)
@@ -263,13 +265,13 @@ class ExchangeFitter(Fitter):
         self, certificate: Certificate, solved: Solved, cost: float
     ) -> Certificate:
         """Bound the objective of every model that meets the requirements, margin or none."""
-        primal, dual, remarks = certificate.primal, certificate.dual - cost, certificate._remarks
+        primal, dual, remarks = certificate.primal, certificate.dual - cost, []
         if not primal - dual <= self.spec.tol * primal < math.inf:
             last = self._last
             dual, self._last = self._solve_bare(solved.rule, solved.gamma).solution.bound, last
             if certificate.status == "optimal" and primal - dual > self.spec.tol * primal:
-                remarks = (*remarks, NARROWER)
-        return replace(certificate, dual=min(dual, primal), _remarks=remarks)
+                remarks.append(NARROWER)
+        return _with_new_gap(certificate, *remarks, dual=min(dual, primal))
 
     def examine(self, tolerance: float | np.ndarray, slack: float) -> bool:
         """Each conflict gives a larger tolerance to try, at which the search finds more points."""
@@ -299,6 +301,12 @@ class ExchangeFitter(Fitter):
                 found.setdefault(each.name, []).append(each.blocks[shape].points[index])
         rows = self._oracle.domain.rows
         return {name: rows(np.unique(np.vstack(points), axis=0)) for name, points in found.items()}
+
+
+def _with_new_gap(certificate: Certificate, *remarks: str, **fields: Any) -> Certificate:
+    """Change the objective or the bound, and withdraw what was said of the gap between them."""
+    kept = (remark for remark in certificate._remarks if remark != LEANS_ON_ROUNDING)
+    return replace(certificate, _remarks=(*kept, *remarks), **fields)
 
 
 def _given(values: float | np.ndarray, X: Table, y: Table) -> float | np.ndarray:
