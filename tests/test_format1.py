@@ -16,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import estimator_html_repr
 
 from skeverywhere import Invariance, Monotonic, PointwiseConstrainedRegressor
-from tests.fixtures import make_format1, make_released_api
+from tests.fixtures import make_format1, make_release_0_2, make_released_api
 from tests.fixtures.make_format1 import report
 from tests.fixtures.make_format1_objects import (
     FOLDER,
@@ -180,6 +180,8 @@ def test_every_released_class_is_stored():
     for name in [*RECORDED, *UNFITTED]:
         folder = make_format1.FOLDER if name in EXPECTED else FOLDER
         Recorder(io.BytesIO((folder / f"{name}.pickle").read_bytes())).load()
+    for payload in pickle.loads(make_release_0_2.FILE.read_bytes())["stored"].values():
+        Recorder(io.BytesIO(payload)).load()
     paths = json.loads(make_released_api.FILE.read_text())["objects"].keys()
     concrete = [resolve_name(path) for path in paths - set(make_released_api.BASES)]
     assert {value.__name__ for value in concrete if isinstance(value, type)} <= found

@@ -1,4 +1,4 @@
-"""The API of version 0.1.0 may grow, but code written for it must go on working."""
+"""The API of version 0.2.0 may grow, but code written for it must go on working."""
 
 import json
 from importlib import import_module
