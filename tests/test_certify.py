@@ -55,6 +55,19 @@ def test_a_weak_bound_is_not_optimal_and_an_honest_one_is():
     assert certificate.gap == pytest.approx(1e-6 * certificate.primal, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    "loss", ["squared_error", "absolute_error", sk.Huber(), sk.Quantile(0.8), "poisson", "gamma"]
+)
+def test_rounding_leaves_the_bound_of_a_perfect_fit_true(loss):
+    for seed in range(100 if loss == "squared_error" else 15):
+        draw = np.random.default_rng(seed)
+        rows = draw.uniform(0, 3, (draw.integers(6, 40), draw.integers(1, 4)))
+        target = rows @ draw.integers(1, 3, rows.shape[1])
+        target = np.exp(target) if loss in ("poisson", "gamma") else target
+        model = Regressor(None, loss=loss, alpha=0).fit(rows, target * 10.0 ** draw.integers(-6, 7))
+        assert model.certificate_.status == "optimal"
+
+
 @pytest.fixture(params=["basis", "design"])
 def lost_direction(request, monkeypatch):
     """Make the solver blind to the last column, without its knowing."""

@@ -59,7 +59,8 @@ def outputs(model, rows=X):
 def test_all_ranks_get_one_model_and_their_own_multipliers(ranks, name):
     first, second = models(ranks, name)
     _, rows, targets, _ = (EXACT | TRAINED)[name]
-    assert_array_equal(outputs(first, rows), outputs(second, rows))
+    # Even for equal weights, BLAS does not promise equal last digits.
+    assert_allclose(outputs(first, rows), outputs(second, rows), rtol=1e-12, atol=1e-12)
     assert first.certificate_ == second.certificate_
     assert first.tolerance_ == second.tolerance_
     for model, shard in zip((first, second), SHARDS, strict=True):

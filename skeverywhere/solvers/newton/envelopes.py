@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.losses.base import (
     Curvature,
     Expansion,
@@ -27,6 +28,10 @@ from skeverywhere._core.losses.base import (
     row_sum,
 )
 from skeverywhere._core.rows import blocks
+
+# The factor on what a lower bound subtracts. Before a step to a perfect fit that is the whole loss,
+# and their difference would be rounding of either sign.
+ROUND_UP = 1 + 16 * EPS
 
 
 def dot(a: Tensor, b: Tensor) -> float:
@@ -220,12 +225,12 @@ class SmoothPoint(Point):
             change[index] += envelope.weight[index] * (wanted - allowed) * gradient[index]
         factor = self._weighted(multipliers)
         change.div_(factor).masked_fill_(factor == 0, 0.0)
-        value = dot(factor, self.loss)
+        value = 0.0
         for block in blocks(change.shape[0], 4 * change.shape[1]):  # It has many temporaries.
             change[block], drop = envelope.loss.fenchel_gap(
                 self.z[block], envelope.target[block], change[block]
             )
-            value -= dot(factor[block], drop)
+            value += dot(factor[block], self.loss[block].sub(drop, alpha=ROUND_UP))
         return self._priced(value, change.add_(gradient).mul_(factor), multipliers)
 
     def _priced(self, value: float, slopes: Tensor, multipliers: Tensor | None) -> Minorant:

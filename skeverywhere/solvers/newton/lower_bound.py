@@ -25,7 +25,7 @@ from skeverywhere._core.digits import EPS
 from skeverywhere._core.losses.base import row_sum
 from skeverywhere.models.moments import centered_product
 from skeverywhere.solvers.newton.basis import apply
-from skeverywhere.solvers.newton.envelopes import DualState, dot, inner, read
+from skeverywhere.solvers.newton.envelopes import ROUND_UP, DualState, dot, inner, read
 from skeverywhere.solvers.newton.line_search import Line
 from skeverywhere.solvers.newton.program import Iterate, Penalty, Program
 
@@ -74,7 +74,7 @@ def lower_bound(iterate: Iterate, line: Line | None = None) -> Proof:
         step = group.broadcast(step - program.penalty.solve(vectors[0]))
 
     # The outputs are carried from step to step, and may have drifted from Aθ.
-    scalars = [penalty - inner(bent, step) / 2, inner(gradient, iterate.theta)]
+    scalars = [penalty - ROUND_UP * inner(bent, step) / 2, inner(gradient, iterate.theta)]
     for part, slope in zip(program.parts, slopes, strict=True):
         z, origin = iterate.outputs[part.source], program.origins[part.source]
         scalars.append(inner(slope, z if origin is None else z + origin))
