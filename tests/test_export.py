@@ -1,9 +1,11 @@
 """Exported C, compiled and compared with the estimator."""
 
 import ctypes
+import platform
 import re
 import shutil
 import subprocess
+import sys
 from itertools import count
 
 import numpy as np
@@ -63,10 +65,10 @@ def compiled(tmp_path):
         pytest.skip("needs a C compiler")
     numbers = count()
 
-    def run(source, rows, name="predict"):
+    def run(source, rows, name="predict", flags=()):
         real = re.search(rf"^(\w+) {name}\(", source, re.MULTILINE)[1]
         library = tmp_path / f"model{next(numbers)}.so"
-        command = [COMPILER, *FLAGS, "-shared", "-fPIC", "-xc", "-", "-o", library, "-lm"]
+        command = [COMPILER, *FLAGS, *flags, "-shared", "-fPIC", "-xc", "-", "-o", library, "-lm"]
         subprocess.run(command, input=(source + LOOP.format(**locals())).encode(), check=True)
         x = np.ascontiguousarray(rows, dtype={"float": np.float32, "double": np.float64}[real])
         values = np.empty(len(x), x.dtype)
@@ -121,10 +123,56 @@ def test_the_compiled_function_is_the_model_within_the_stated_rounding(model, co
 def test_a_spline_is_flat_beyond_its_domain_and_takes_missing_values(compiled):
     gaps = X.assign(a=X.a.mask(X.index % 7 == 0), same=3.0)
     model = regressor(model=Spline(5, interactions=[("a", "gain")])).fit(gaps, y)
-    rows = pd.concat([gaps, gaps * 3 - 5, gaps.assign(gain=np.nan, same=np.nan)]).astype(float)
+    rows = pd.concat([gaps, gaps * 3 - 5, gaps.assign(a=np.nan)]).astype(float)
     source = export_c(model, dtype="float64")
     np.testing.assert_allclose(compiled(source, rows), model.predict(rows), atol=1e-11)
     assert source.count(", or NaN") == 1
+
+
+@pytest.mark.parametrize("model", ["linear", Polynomial(2), Spline(4, interactions=1)], ids=str)
+@pytest.mark.parametrize(
+    "kind", [sk.PointwiseConstrainedRegressor, sk.PointwiseConstrainedClassifier]
+)
+def test_nan_gives_nan_where_training_had_no_missing_value(kind, model, compiled):
+    rows = X.assign(same=3.0).astype(float)
+    source = export_c(
+        kind(None, model=model, constraints=FLAT).fit(rows, y + RNG.normal(size=200) > 1)
+    )
+    broken = rows[:5].mask(np.eye(5, dtype=bool))
+    assert np.isnan(compiled(source, broken)).all() and np.isfinite(compiled(source, rows)).all()
+
+
+def test_only_the_columns_that_had_missing_values_take_them(compiled):
+    gaps = X.assign(a=X.a.mask(X.index % 7 == 0), same=np.where(X.flag, 3, np.nan), none=np.nan)
+    model = regressor(model=Spline(4)).fit(gaps, y)
+    rows = gaps[:6].astype(float).mask(np.eye(6, dtype=bool))
+    source = export_c(model, dtype="float64", domain=Box.from_rows(rows))
+    expected = np.where([0, 1, 1, 1, 0, 0], np.nan, model.predict(rows))
+    np.testing.assert_allclose(compiled(source, rows), expected, atol=1e-11)
+    assert source.count(", or NaN") == 3
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x87")
+@pytest.mark.parametrize("model", ["linear", Polynomial(3), Spline()], ids=str)
+def test_constants_survive_a_compiler_that_computes_in_extra_precision(model, compiled):
+    x = 2.0**30 + 128 * np.arange(1.0, 101)[:, None]  # Their shortest decimals are other numbers.
+    model = regressor(model=model, domain=Box.from_rows(x)).fit(x, np.sqrt(np.arange(100)))
+    with pytest.warns(UserWarning, match="offset"):
+        values = compiled(export_c(model), x, flags=["-mfpmath=387"])
+    np.testing.assert_allclose(values, model.predict(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("preprocessor", [None, StandardScaler()])
+def test_a_categorical_of_numbers_is_stated_and_read_by_its_values(preprocessor, compiled):
+    term = np.array([12, 36, 60])[np.arange(200) % 3]
+    rows = pd.DataFrame({"a": X.a, "term": pd.Categorical(term, ordered=True)})
+    model = regressor(constraints={"up": sk.Increasing("term")}, preprocessor=preprocessor)
+    model.fit(rows, X.a + term)
+    for source in export_c(model), export_c(model, domain=Box.from_rows(rows)):
+        assert "one of 12.0, 36.0, 60.0" in source
+        assert abs(compiled(source, rows) - model.predict(rows)).max() <= 2 * stated(source)
+    with pytest.raises(ValueError, match="'term' holds categories"):
+        export_c(model.set_params(model="spline", preprocessor=None).fit(rows, X.a + term))
 
 
 @pytest.mark.parametrize("model", ["linear", Polynomial(2), Spline()])
@@ -187,7 +235,7 @@ def test_names_stay_inside_the_comment(compiled):
     model.fit(X.set_axis(names, axis=1), np.where(X.a > 1, "z */", "a"))
     with pytest.warns(UserWarning, match="may break"):
         source = export_c(model, "sum")
-    assert source.isascii() and source.count("*/") == 1
+    assert source.isascii() and source.partition("*/")[2].startswith("\n#include")
     assert compiled(source, X, "sum").max() < 0.99901
 
 
@@ -262,6 +310,7 @@ def test_an_approximation_that_names_no_number_has_no_bound_to_break(tolerance):
 def test_a_log_link_returns_the_mean(loss, model, compiled):
     fitted = regressor(loss=loss, model=model).fit(GRID, CURVE)
     np.testing.assert_allclose(compiled(export_c(fitted), GRID), fitted.predict(GRID), rtol=1e-6)
+    assert "exponential of the sum" in export_c(fitted)
     fitted.set_params(constraints={"cap": sk.Bounded(0, 15)}).fit(GRID, CURVE)
     with pytest.warns(UserWarning, match='may break "cap"'):
         export_c(fitted)

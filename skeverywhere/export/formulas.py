@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from skeverywhere.export.inputs import Affine
-from skeverywhere.export.syntax import literal, plus, table
+from skeverywhere.export.syntax import glossed, literal, plus, table
 from skeverywhere.models.spline.basis import CurveBasis
 from skeverywhere.models.spline.features import SplineFeatures
 
@@ -89,7 +89,7 @@ class Scaling:
         for j, origin, factor, shift in zip(*vars(self).values(), strict=True):
             x = f"(x[{j}]{plus(-origin)})" if origin else f"x[{j}]"
             lines.append(f"    {x}{f' * {literal(factor)}' * int(factor != 1)}{plus(shift)},")
-        return [*lines, "};"]
+        return [*map(glossed, lines), "};"]
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ class ChebyshevSum:
         lines = [CHEBYSHEV.format(real=real, n=n, degree=self.degree)] * (self.degree > 1)
         for coef, factors in zip(self.coef, self.terms, strict=True):
             names = [f"T[{j}][{k}]" if self.degree > 1 else f"t[{j}]" for j, k in factors]
-            lines.append(f"sum += {' * '.join([literal(coef), *names])};")
-        return lines + ["(void)t;"] * (not any(self.terms))
+            lines.append(glossed(f"sum += {' * '.join([literal(coef), *names])};"))
+        return lines
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -61,11 +62,13 @@ class Columns(NamedTuple):
 
     layout: Domain  # Their names and container, with any number allowed.
     inputs: Affine
-    domain: Domain | None
+    takes_nan: np.ndarray  # For each input, whether the model has learnt what NaN means.
+    domain: Domain | None  # In the numbers that the function takes.
 
     @classmethod
     def of(cls, estimator: Any, box: Box | None) -> Self:
-        (before, inner), encoder = locate(estimator), unwrap(estimator).result.encoder
+        (before, inner), result = locate(estimator), unwrap(estimator).result
+        encoder = result.encoder
         for axis in encoder.inputs.axes if encoder.inputs else ():
             if axis.labels is not None:
                 raise ValueError(NUMBERS_ONLY.format(f"column {axis.key!r} holds categories"))
@@ -77,19 +80,42 @@ class Columns(NamedTuple):
             # A held label is no number, but then the preprocessor drops it or is refused.
             held.slope[j], held.offset[j] = 0.0, 0.0 if isinstance(value, str) else value
         steps = [] if encoder.preprocessor is None else [encoder.preprocessor]
-        inputs = held.then(Affine.of(steps, own))
+        inside = Affine.of(steps, own)
+        inputs = held.then(inside)
+
+        bases = getattr(getattr(result.function, "features", None), "bases", ())
+        takes_nan = np.array([basis.has_missing for basis in bases] or [False] * len(inputs.column))
 
         domain = encoder.domain
         if domain is None and inner.domain is not None:
             with suppress(ValueError):  # It may name only some of the columns.
                 domain = inner.domain._to_domain(own.keys)
         if box is not None:
-            domain = _domain(estimator, box)
-        elif before and domain is not None:
-            domain = _pulled_back(domain, outer, layout)
-        elif domain is None and encoder.inputs is not None:
+            domain = _in_numbers(_domain(estimator, box), inputs)
+        elif domain is not None:
+            domain = _in_numbers(domain, inside)
+            domain = _pulled_back(domain, outer, layout) if before else domain
+        elif encoder.inputs is not None:
             domain = _pulled_back(encoder.inputs, inputs, layout)
-        return cls(layout, inputs, domain)
+        if domain is not None:
+            complete = inputs.column[~takes_nan]
+            axes = (
+                axis._replace(missing=axis.missing and j not in complete)
+                for j, axis in enumerate(domain.axes)
+            )
+            domain = replace(domain, axes=tuple(axes))
+        return cls(layout, inputs, takes_nan, domain)
+
+
+def _in_numbers(domain: Domain, inputs: Affine) -> Domain:
+    """Replace the codes of a categorical column by its values, which are what the model reads."""
+    axes = list(domain.axes)
+    for j in inputs.column:
+        if (labels := axes[j].labels) is not None:
+            if not all(isinstance(label, Real) for label in labels):
+                raise ValueError(NUMBERS_ONLY.format(f"column {axes[j].key!r} holds categories"))
+            axes[j] = Axis(axes[j].key, 0.0, 0.0, missing=axes[j].missing).with_values(labels)
+    return replace(domain, axes=tuple(axes))
 
 
 def _layout(reader: Any, known: Domain | None) -> Domain:

@@ -10,10 +10,17 @@ from skeverywhere._core.link import LOG
 from skeverywhere._fitting.result import Result
 from skeverywhere.export.formulas import ChebyshevSum, Scaling, SplineSum, rounded
 from skeverywhere.export.inputs import Columns
-from skeverywhere.export.syntax import C_TYPES, plus
+from skeverywhere.export.syntax import C_TYPES, glossed, plus, table
 from skeverywhere.models.linear import Identity, LinearFunction
 from skeverywhere.models.polynomial import ChebyshevFeatures
 from skeverywhere.models.spline.features import SplineFeatures
+
+NAN_CHECK = """\
+/* NaN is no reading, unless training had missing values in that input. */
+{takes_nan}
+for (int j = 0; j < {n}; j++)
+    if (t[j] != t[j] && !takes_nan[j])
+        return t[j];"""
 
 
 class Link(NamedTuple):
@@ -21,6 +28,7 @@ class Link(NamedTuple):
 
     in_c: str  # Of `sum`, where {f} stands for the suffix of a float function.
     in_numpy: Callable[[np.ndarray], np.ndarray]
+    in_words: str = ""
 
 
 def _exp(z: np.ndarray) -> np.ndarray:
@@ -31,8 +39,10 @@ def _exp(z: np.ndarray) -> np.ndarray:
 
 LINKS = {
     "identity": Link("sum", np.asarray),
-    "log": Link("exp{f}(sum)", _exp),
-    "logit": Link("1 / (1 + exp{f}(-sum))", lambda z: 1 / (1 + _exp(-z))),
+    "log": Link("exp{f}(sum)", _exp, ", which is the exponential of the sum"),
+    "logit": Link(
+        "1 / (1 + exp{f}(-sum))", lambda z: 1 / (1 + _exp(-z)), ", whose logit is the sum"
+    ),
 }
 
 
@@ -65,6 +75,7 @@ class Program:
     """link(formula(scaling(x)) + intercept)."""
 
     scaling: Scaling
+    takes_nan: np.ndarray  # For each input.
     formula: ChebyshevSum | SplineSum
     intercept: np.ndarray
     link: Link
@@ -86,20 +97,22 @@ class Program:
             intercept = intercept + coef @ center
             formula = ChebyshevSum.of(coef, np.eye(len(coef), dtype=np.int8), dtype)
         scaling = Scaling.of(columns.inputs, center, scale, dtype)
-        return cls(scaling, formula, rounded(intercept, dtype), link)
+        return cls(scaling, columns.takes_nan, formula, rounded(intercept, dtype), link)
 
     @property
     def dtype(self) -> np.dtype:
         return self.intercept.dtype
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        return self.link.in_numpy(self.formula(self.scaling(points)) + self.intercept)
+        t = self.scaling(points)
+        values = self.link.in_numpy(self.formula(t) + self.intercept)
+        return np.where(np.isnan(t[~self.takes_nan]).any(axis=0), np.nan, values)
 
     def source(self, name: str) -> str:
-        real = C_TYPES[self.dtype.name]
-        lines = [*self.scaling.lines(real), f"{real} sum = 0;"]
-        lines += self.formula.lines(real, len(self.scaling.column))
-        lines += [f"sum = sum{plus(self.intercept[()])};"] * bool(self.intercept)
+        real, n = C_TYPES[self.dtype.name], len(self.scaling.column)
+        check = NAN_CHECK.format(takes_nan=table("takes_nan", self.takes_nan.astype(int)), n=n)
+        lines = [*self.scaling.lines(real), check, f"{real} sum = 0;", *self.formula.lines(real, n)]
+        lines += [glossed(f"sum = sum{plus(self.intercept[()])};")] * bool(self.intercept)
         lines += [f"return {self.link.in_c.format(f='f' * (real == 'float'))};"]
         include = "#include <math.h>\n\n" * ("exp" in self.link.in_c)
         body = "\n".join(lines).replace("\n", "\n    ")

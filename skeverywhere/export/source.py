@@ -12,7 +12,7 @@ from skeverywhere._core.domain import Axis
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere.box import Box
 from skeverywhere.export.inputs import Columns
-from skeverywhere.export.program import Program, exportable, link_of
+from skeverywhere.export.program import Link, Program, exportable, link_of
 from skeverywhere.export.rounding import SAFETY, endangered, guessed, is_coarse, measured
 from skeverywhere.export.syntax import C_TYPES, check_name, quoted
 
@@ -59,8 +59,9 @@ def export_c(
 
     Notes
     -----
-    A classifier, or a model with a log link, needs the C maths library. A spline treats NaN as
-    `predict` does.
+    A classifier, or a model with a log link, needs the C maths library. NaN in a column gives NaN,
+    unless the model is a spline whose training rows had missing values there. Constants are in
+    hexadecimal, which every compiler reads as the same number.
 
     The rounding is measured by taking the function's own steps in NumPy, on up to 100,000 points of
     the domain. Other points, and compilers that fuse multiplications with additions, may do
@@ -76,9 +77,14 @@ def export_c(
         const float t[1] = {
             x[0],
         };
+        /* NaN is no reading, unless training had missing values in that input. */
+        static const int takes_nan[1] = {0};
+        for (int j = 0; j < 1; j++)
+            if (t[j] != t[j] && !takes_nan[j])
+                return t[j];
         float sum = 0;
-        sum += 2.0f * t[0];
-        sum = sum + 1.0f;
+        sum += 0x1p+1f * t[0];  // 2
+        sum = sum + 0x1p+0f;  // 1
         return sum;
     }
     """
@@ -107,12 +113,12 @@ def export_c(
     if len(notes) > 1:
         remedy += ", or use dtype='float64'." if dtype == "float32" else "."
         warnings.warn(f"{notes[1]} Its effect {effect}. {remedy}", stacklevel=2)
-    return _comment(result.task.labels, columns, notes) + program.source(name)
+    return _comment(result.task.labels, program.link, columns, notes) + program.source(name)
 
 
-def _comment(labels: list[Any], columns: Columns, notes: list[str]) -> str:
+def _comment(labels: list[Any], link: Link, columns: Columns, notes: list[str]) -> str:
     what = f"probability of the class {quoted(labels[1])}" if labels else "prediction"
-    lines = [f"Written by skeverywhere.export_c. Returns the {what}.", ""]
+    lines = [f"Written by skeverywhere.export_c. Returns the {what}{link.in_words}.", ""]
     lines += ["The columns:" if columns.domain is None else "The columns, and their domain:"]
     for j, key in enumerate(columns.layout.keys):
         allowed = "" if columns.domain is None else _allowed(columns.domain.axes[j])

@@ -11,19 +11,13 @@ C_TYPES = {"float32": "float", "float64": "double"}
 KEYWORDS = """asm auto bool break case char const continue default do double else enum extern false
 float for goto if inline int linux long main register restrict return short signed sizeof static
 struct switch true typedef typeof union unix unsigned void volatile while"""
-# Compilers know these without a header, also with a prefix for complex or a suffix for the type.
+# An approximation is easily named after one of these, and would replace it in the whole program.
 MATH = """abs a?(cos|sin|tan)h? arg atan2 cbrt ceil conj copysign drem erfc? exp(2|10|m1)? fabs fdim
 finite floor fma fmax fmin fmod fpclassify frexp hypot ilogb imag [jy][01n] ldexp [lt]?gamma
 l?l?(abs|rint|round) log(2|10|1p|b)? modf nan nearbyint next(after|toward) pow proj real remainder
 remquo scalbl?n? signbit significand sqrt trunc"""
-LIBRARY = """abort alloca (c|m|re)alloc exit fork free fwrite f?put(c|s|char) imaxabs r?index
-v?(f|s|sn)?(printf|scanf) mem(chr|cmp|cpy|move|set) strn?(cat|cmp|cpy|dup|len) str(r?chr|c?spn|str)
-strpbrk strftime tow?(lower|upper) isw?(alnum|alpha|blank|cntrl|x?digit|graph|lower|print|punct)
-isw?(space|upper) is(finite|inf|nan|normal|unordered) is(greater|less|lessgreater)(equal)?
-(float|double)_t math_errhandling NAN INFINITY (FP|HUGE|M|MATH)_.*"""
-TAKEN = re.compile(
-    "|".join([*f"{KEYWORDS} {LIBRARY}".split(), f"c?({'|'.join(MATH.split())})[fl]?"])
-)
+TAKEN = re.compile("|".join([*KEYWORDS.split(), f"c?({'|'.join(MATH.split())})[fl]?"]))
+HEXADECIMAL = re.compile(r"-?0x[0-9a-f.]+p[-+][0-9]+")
 
 
 def check_name(name: Any) -> None:
@@ -33,7 +27,9 @@ def check_name(name: Any) -> None:
             f"underscores; got {name!r}."
         )
     if TAKEN.fullmatch(name):
-        raise ValueError(f"C or its library has taken the name {name!r}. Try '{name}_approx'.")
+        raise ValueError(
+            f"C or its maths library has taken the name {name!r}. Try '{name}_approx'."
+        )
 
 
 def quoted(value: Any) -> str:
@@ -42,10 +38,20 @@ def quoted(value: Any) -> str:
 
 
 def literal(value: Any) -> str:
-    """Return the shortest constant that a compiler reads back as this NumPy scalar."""
+    """Return a NumPy scalar as an exact constant.
+
+    A compiler may read a decimal in more precision than its type has (C99, 5.2.4.2.2), which gives
+    another number.
+    """
     if value.dtype.kind == "i":
         return str(value)
-    return repr(float(np.format_float_scientific(value))) + "f" * (value.dtype == np.float32)
+    return re.sub(r"\.?0*p", "p", float(value).hex()) + "f" * (value.dtype == np.float32)
+
+
+def glossed(line: str) -> str:
+    """Repeat a line's constants in decimal, for the reader."""
+    decimals = [f"{float.fromhex(found):.7g}" for found in HEXADECIMAL.findall(line)]
+    return f"{line}  // {', '.join(decimals)}" if decimals else line
 
 
 def plus(value: Any) -> str:

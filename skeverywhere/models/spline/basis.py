@@ -71,6 +71,11 @@ class CurveBasis(ByValue):
     def size(self) -> int:
         return len(self.missing)
 
+    @property
+    def has_missing(self) -> bool:
+        """Whether training had a missing value, which added a feature to those of the curve."""
+        return self.size > max(len(self.coefficients) - 1, 1)
+
     def __call__(self, x: np.ndarray) -> np.ndarray:
         spline = BSpline(self.knots, self.coefficients, self.degree)
         features = spline(x.clip(self.knots[0], self.knots[-1]))
