@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_count
@@ -134,10 +133,7 @@ def approximate(
 
 
 def _options(model: Any) -> dict[str, Any]:
-    if not isinstance(kind := resolve_model(model), Kernel):
-        return {}
-    scaler = StandardScaler() if kind.length_scale == "auto" else None
-    return {"alpha": KERNEL_ALPHA, "preprocessor": scaler}
+    return {"alpha": KERNEL_ALPHA} if isinstance(resolve_model(model), Kernel) else {}
 
 
 def _design_size(model: Any, evaluations: Evaluations) -> int:

@@ -85,7 +85,7 @@ class _Difference(Constraint):
     def _difference_terms(
         self, sample: Sample, loss: RowLoss, target: Tensor, tolerance: float | np.ndarray
     ) -> list[Term]:
-        """Return one term for each transform."""
+        """Return one term for each transform, or for each transform and target."""
         functions, gamma = self._transforms, self._checked_gamma()
         if not functions or not all(map(callable, functions)):
             raise ValueError(
@@ -96,10 +96,10 @@ class _Difference(Constraint):
         for function in functions:
             moved = _transformed(sample, function)
             # A row that does not move complies exactly, and has no room for a safety margin.
-            bounds = np.where(moved.same_as(sample.rows), np.inf, tolerance)
+            bounds = np.where(moved.same_as(sample.rows), np.inf, np.transpose(tolerance)).T
             inputs = ((1.0, moved), (-1.0, sample.rows))
             targets, weight = target.expand(len(sample), -1), sample.weight / len(functions)
-            terms.append(Term(inputs, loss, targets, weight, 0.0, as_tensor(bounds), gamma))
+            terms += Term(inputs, loss, targets, weight, 0.0, as_tensor(bounds), gamma).by_target()
         return terms
 
 
@@ -143,7 +143,8 @@ class Invariance(_Difference):
         self.X = X
 
     def _terms(self, sample: Sample) -> list[Term]:
-        if self._has_own_rows and isinstance(self.tolerance, Mapping | Relative):
+        by_class = isinstance(self.tolerance, Mapping) and sample.task.is_classification
+        if self._has_own_rows and (by_class or isinstance(self.tolerance, Relative)):
             raise ValueError(
                 f"tolerance={self.tolerance!r} reads targets, and the rows of X= have none. Give a "
                 "number, or a function of the rows."

@@ -1,6 +1,6 @@
 """The forms that a tolerance can take, and their values on given rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.utils import column_or_1d
 
 from skeverywhere._core.checks import check_number
+from skeverywhere._core.domain import position
 from skeverywhere._core.parameters import Configurable
-from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._core.rows import column_names, unwrap_tensor
 from skeverywhere._core.sample import Sample
 
 __all__ = ["Relative"]
@@ -19,6 +20,8 @@ Tolerance = float | Callable[[Any, Any], Any] | Mapping[Any, float]
 
 class Relative(Configurable):
     """A regression tolerance in proportion to the size of each row's target.
+
+    With several targets, it bounds each of them on its own.
 
     Parameters
     ----------
@@ -40,17 +43,22 @@ class Relative(Configurable):
         self.minimum = minimum
 
     def __call__(self, X: Any, y: Any) -> np.ndarray:
-        """Return the tolerance of each row."""
+        """Return the tolerance of each row, or of each of its targets."""
         fraction = check_number("The fraction of Relative", self.fraction)
         if y is None:
             raise ValueError("A Relative tolerance depends on the targets: pass y.")
-        y = np.asarray(y, dtype=np.float64)
-        size = np.abs(y) if y.ndim == 1 else np.linalg.norm(y, axis=1)
+        size = np.abs(np.asarray(y, dtype=np.float64))
+        size = size[:, 0] if size.shape[1:] == (1,) else size
         return np.maximum(fraction * size, check_number("The minimum of Relative", self.minimum))
 
 
-def is_auto(tolerance: object) -> bool:
-    return isinstance(tolerance, str) and tolerance == "auto"
+def is_auto(parameter: object) -> bool:
+    return isinstance(parameter, str) and parameter == "auto"
+
+
+def is_quantile(tolerance: object) -> bool:
+    """Say whether a tolerance comes from the errors of an ordinary fit."""
+    return isinstance(tolerance, str) and tolerance in ("auto", "quantile")
 
 
 def is_smallest(tolerance: object) -> bool:
@@ -73,11 +81,9 @@ def evaluate_tolerance(
     """Return `row_tolerances`, after refusing the forms that do not suit the sample's task."""
     if isinstance(tolerance, Relative) and sample.task.is_classification:
         raise ValueError("Relative is for regression. Give a number, or {class: number}.")
+    if isinstance(tolerance, Mapping) and not sample.task.is_classification:
+        return by_target(tolerance, sample.task.names, len(sample), sample.task.n_outputs)
     if isinstance(tolerance, Mapping):
-        if not sample.task.is_classification:
-            raise ValueError(
-                "A {class: tolerance} dict is for classifiers. Give a function of (X, y)."
-            )
         if missing := [label for label in sample.task.labels if label not in tolerance]:
             raise ValueError(
                 f"tolerance has no entry for the classes {missing}; its keys are "
@@ -90,7 +96,7 @@ def evaluate_tolerance(
 def row_tolerances(
     tolerance: Tolerance, X: Any, y: Any, n_rows: int, *, signed: bool = False
 ) -> float | np.ndarray:
-    """Return one checked number for all the rows, or one for each."""
+    """Return one checked number for all the rows, one for each, or one for each of y's entries."""
     lowest = -np.finfo(np.float64).max if signed else 0.0
     if isinstance(tolerance, Mapping):
         return _by_class(tolerance, column_or_1d(y).tolist())
@@ -99,18 +105,44 @@ def row_tolerances(
     if not callable(tolerance):
         return check_number("tolerance", tolerance, infinite=True)
     values = np.array(unwrap_tensor(tolerance(X, y)), dtype=np.float64)
-    if values.shape not in [(), (n_rows,), (n_rows, 1)]:
+    if values.shape not in [(), (n_rows,), (n_rows, 1), np.shape(y)]:
         raise ValueError(
             f"A tolerance function must return one number for each of the {n_rows} rows; "
             f"got shape {values.shape}."
         )
     if len(bad := np.flatnonzero(~(values >= lowest))):
+        row = bad[0] * n_rows // values.size
         raise ValueError(
-            f"The tolerance function returned {values.flat[bad[0]]} for row {bad[0]}. It must "
+            f"The tolerance function returned {values.flat[bad[0]]} for row {row}. It must "
             f"give a number{'' if signed else ' >= 0'} for each of the {n_rows} rows; np.inf "
             "leaves a row free."
         )
-    return values.reshape(-1) if values.ndim else np.full(n_rows, values)
+    return np.full(n_rows, values.ravel()) if values.size <= n_rows else values
+
+
+def target_names(y: Any) -> tuple[Any, ...]:
+    """Return the names of the targets in a frame or a series."""
+    if hasattr(y, "columns"):
+        return tuple(column_names(y))
+    return (y.name,) if isinstance(getattr(y, "name", None), str) else ()
+
+
+def by_target(
+    tolerance: Mapping[Any, float], names: Sequence[Any], n_rows: int, n_targets: int
+) -> np.ndarray:
+    """Return the tolerance of each row and target, given them by name or by position."""
+    keys = list(names or range(n_targets))
+    try:
+        given = {position(key, keys): key for key in tolerance}
+    except ValueError as error:
+        raise ValueError(f"A regressor's dict of tolerances is by target. {error}") from None
+    if not len(tolerance) == len(given) == n_targets:
+        raise ValueError(
+            f"tolerance needs one entry for each of the targets {keys}; its keys are "
+            f"{list(tolerance)}. Give np.inf to leave a target free."
+        )
+    values = _by_class(tolerance, [given[k] for k in range(n_targets)])
+    return np.tile(values, (n_rows, 1) if n_targets > 1 else n_rows)
 
 
 def _by_class(tolerance: Mapping[Any, float], labels: list[Any]) -> np.ndarray:

@@ -140,8 +140,7 @@ class Certificate:
         verdict += f" its tolerance{self._note}."
         checks = [*map(str, self._checks)]
         checks += [f"constraint {name!r}: {found}" for name, found in self.verdicts.items()]
-        # Requirements on the domain alone say nothing about tolerances.
-        head = [verdict] if self._checks or not self.verdicts else []
+        head = [verdict] if self._checks else []  # Otherwise no row has a tolerance.
         return [*head, *checks, self._outcome(), *self._remarks]
 
     def __repr__(self) -> str:

@@ -32,7 +32,7 @@ EXCUSED_SHARE, STEP_SHARE, NEGLIGIBLE_ERROR = 1e-6, 1e-3, 1e-9
 LEANS_ON_ROUNDING = "The gap is more than tol allows, but within the rounding of the predictions."
 ALPHA_DOMINATES = (
     "The alpha penalty causes over half of the objective. If that is not meant, lower alpha, or "
-    "scale the columns and the target."
+    "leave it at 'auto'."
 )
 
 
@@ -169,7 +169,7 @@ def _meaning_of_tolerance(problem: Problem) -> str:
     task, bound = problem.task, problem.terms[BOUND]
     if not task.is_classification:
         bounded = (term for term in problem.terms.values() if term.tolerance is not None)
-        if task.n_outputs > 1 and any(term.loss.convex for term in bounded):
+        if task.n_outputs > 1 and any(term.loss.quadratic for term in bounded):
             return f", which bounds the Euclidean norm over its {task.n_outputs} targets"
     elif bound.tolerance is not None and bound.loss.convex:
         low, high = (f"{math.exp(-c):.4g}" for c in reversed(bound.tolerance.aminmax()))

@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skeverywhere._core.problem import Function, Key, Outputs, Problem, Term, output_cache
+from skeverywhere._core.problem import (
+    ExactFunction,
+    Function,
+    Key,
+    Outputs,
+    Problem,
+    Term,
+    output_cache,
+)
 
 
 def violation(error: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
@@ -37,7 +46,11 @@ def holds(problem: Problem, outputs: Outputs) -> bool:
 
 
 def penalty(problem: Problem, function: Function) -> float:
-    return problem.group.broadcast(problem.alpha / 2 * function.squared_norm())
+    if problem.penalty_scale is None:
+        norm = function.squared_norm()
+    else:
+        norm = float(np.square(cast(ExactFunction, function).coef * problem.penalty_scale).sum())
+    return problem.group.broadcast(problem.alpha / 2 * norm)
 
 
 def cost_and_complementarity(

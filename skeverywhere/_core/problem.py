@@ -18,8 +18,8 @@ from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.tasks import Task
 
 # A term's key is (owner, part). The owner is a constraint's name or one of these two, which no
-# name can equal. A constraint with several transforms has a part for each. So has a bound on a
-# lopsided loss for each side, and BOUND is then only the first of two.
+# name can equal. A constraint with several transforms has a part for each. So has a bound for each
+# side of a lopsided loss, or each target, and BOUND is then only the first.
 Key = tuple[str, int]
 ERROR_BOUND = "__tolerance__"
 OBJECTIVE = "__objective__"
@@ -70,9 +70,16 @@ class Term:
         return math.fsum(sign for sign, _ in self.inputs)
 
     def sides(self) -> list["Term"]:
-        """Return the bound without its cost: as one term, or one for each side if lopsided."""
+        """Return the bound without its cost: one term for each side if lopsided, or each target."""
         losses = [self.loss] if self.tolerance is None else self.loss.sides()
-        return [replace(self, loss=loss, cost=0.0) for loss in losses]
+        return [part for loss in losses for part in replace(self, loss=loss, cost=0.0).by_target()]
+
+    def by_target(self) -> list["Term"]:
+        """Split a bound whose tolerance has a column for each target. No solver sees such a one."""
+        if self.tolerance is None or self.tolerance.ndim == 1:
+            return [self]
+        columns = enumerate(self.tolerance.T.contiguous())
+        return [replace(self, loss=self.loss.on_target(k), tolerance=each) for k, each in columns]
 
     def extended(self, other: "Term") -> "Term":
         """Return this bound on another's rows too, each of them weighing as much as its own."""
@@ -108,7 +115,7 @@ def error_bound_terms(bound: Term) -> dict[Key, Term]:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Minimise the sum of the terms, plus (alpha/2)·‖weights‖².
+    """Minimise the sum of the terms, plus (alpha/2)·‖penalty_scale·weights‖².
 
     `train` and `weight` are the training rows and their weights, which sum to 1 over the group.
     `sample_weight` holds the same weights as the user gave them, and `y` the targets, with classes
@@ -126,10 +133,12 @@ class Problem:
     group: Group
     encode: Callable[[Any], Rows]  # From further raw rows, such as a validation set.
     domain: Domain | None = None  # Of the model's inputs, for a model that reads it.
+    penalty_scale: np.ndarray | None = None  # For each weight of a linear model; None means 1.
+    is_standardized: bool = False  # Whether alpha is meant for standardised columns.
 
     @property
     def error_bound(self) -> dict[Key, Term]:
-        """The terms of the bound on the training rows' errors. They share rows and tolerances."""
+        """The terms of the bound on the training rows' errors. They share their rows."""
         return {key: term for key, term in self.terms.items() if key[0] == ERROR_BOUND}
 
     @property
@@ -176,6 +185,9 @@ class Function(Protocol):
 @runtime_checkable
 class ExactFunction(Function, Protocol):
     """A model whose fit may come with a lower bound."""
+
+    @property
+    def coef(self) -> np.ndarray: ...
 
     def largest_sum(self, rows: Rows) -> float:
         """Return the largest sum of magnitudes that is added up in an output."""

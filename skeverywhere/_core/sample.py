@@ -102,4 +102,6 @@ class Sample:
         return Term(((1.0, self.rows),), loss, target, self.weight, cost, bounds, gamma)
 
     def per_row(self, value: float | np.ndarray) -> Tensor:
-        return as_tensor(np.asarray(value, dtype=np.float64)).expand(len(self))
+        """Give each row a value. A column for each target stays as it is."""
+        values = as_tensor(np.asarray(value, dtype=np.float64))
+        return values if values.ndim == 2 else values.expand(len(self))

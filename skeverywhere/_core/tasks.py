@@ -1,8 +1,8 @@
 """What differs between regression and classification: targets, scales and natural losses."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ class Task(ABC):
     loss: RowLoss
     baseline: np.ndarray  # The best constant outputs, of shape (n_outputs,).
     spread: float  # A typical distance between outputs.
+    names: tuple[Any, ...] = field(default=(), kw_only=True)  # Of the targets, if they have any.
+    spreads: np.ndarray | None = field(default=None, kw_only=True)  # Of each of several targets.
 
     is_classification = False
 
@@ -53,6 +55,12 @@ class Task(ABC):
     def link_slope(self) -> float:
         """How far a typical prediction moves with its output."""
         return 1.0 if self.link is IDENTITY else self.link.predictions(self.baseline).item()
+
+    def of_target(self, k: int) -> Self:
+        """Return the task of one of several targets, with its own scale."""
+        assert self.spreads is not None
+        own = self.spreads[k].item() or abs(self.baseline[k].item()) or self.spread
+        return replace(self, baseline=self.baseline[k : k + 1], spread=own, spreads=None)
 
     @abstractmethod
     def check(self, y: Any) -> np.ndarray:

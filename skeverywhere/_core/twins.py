@@ -4,14 +4,24 @@ import numpy as np
 from scipy.optimize import brentq
 
 from skeverywhere._core.losses.base import CallableLoss
-from skeverywhere._core.problem import BOUND, Conflict, Problem
+from skeverywhere._core.problem import BOUND, Conflict, Key, Problem
 
 MARGIN = 1e-12  # A conflict smaller than this may be rounding.
 
 
 def conflict_of_twins(problem: Problem) -> Conflict | None:
     """Find rows with identical inputs that no single prediction can satisfy."""
-    term = problem.terms[BOUND]
+    conflicts = filter(None, (_conflict(problem, key) for key in _bounds(problem)))
+    return max(conflicts, key=lambda conflict: conflict.factor, default=None)
+
+
+def _bounds(problem: Problem) -> list[Key]:
+    """The sides of one band count once, and the targets one by one."""
+    return [BOUND] if problem.terms[BOUND].loss.output is None else list(problem.error_bound)
+
+
+def _conflict(problem: Problem, key: Key) -> Conflict | None:
+    term = problem.terms[key]
     if not term.hard or term.tolerance is None or isinstance(term.loss, CallableLoss):
         return None
     if term.loss.side != "both" and len(problem.error_bound) == 1:
@@ -22,14 +32,13 @@ def conflict_of_twins(problem: Problem) -> Conflict | None:
     bounded = bounded[np.argsort(identities[bounded], kind="stable")]
     groups = np.split(bounded, np.flatnonzero(np.diff(identities[bounded])) + 1)
     factor_of = _class_factor if problem.task.is_classification else _interval_factor
-    factors = [
-        (factor_of(problem.y[rows], tolerance[rows]), rows) for rows in groups if len(rows) > 1
-    ]
+    y = problem.y if term.loss.output is None else problem.y[:, term.loss.output]
+    factors = [(factor_of(y[rows], tolerance[rows]), rows) for rows in groups if len(rows) > 1]
     conflicts = [(factor, rows) for factor, rows in factors if factor > 1 + MARGIN]
     if not conflicts:
         return None
     return Conflict(
-        {BOUND: np.sort(np.concatenate([rows for _, rows in conflicts]))},
+        {key: np.sort(np.concatenate([rows for _, rows in conflicts]))},
         max(factor for factor, _ in conflicts),
         " Rows with identical inputs have targets too far apart; average or drop them.",
     )

@@ -5,6 +5,7 @@ from skeverywhere._fitting.result import Predictor
 FIELDS = {
     "model_": "function",
     "tolerance_": "tolerance",
+    "gamma_": "gamma",
     "dual_coef_": "dual_coef",
     "violation_": "violation",
     "constraints_": "by_constraint",

@@ -38,7 +38,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
     """A model fitted under a bound on every row's error."""
 
     tolerance: Any
-    gamma: float
+    gamma: Any
     model: Any
     preprocessor: Any
     objective: Any

@@ -29,11 +29,13 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
 
     Parameters
     ----------
-    tolerance : float, "auto", "smallest", None, dict or callable, default="auto"
+    tolerance : float, "auto", "quantile", "smallest", None, dict or callable, default="auto"
         The largest acceptable log loss, in nats: `-log(p)` asks for a probability of at least p on
-        the true class. "auto" is a quantile of an ordinary fit's losses, "smallest" is just above
-        :func:`smallest_tolerance`, and None sets no bound. A dict gives one tolerance per class,
-        and a callable `(X, y)` one per row; `np.inf` leaves rows free.
+        the true class. "auto" gives each class a quantile of its own losses in an ordinary fit,
+        with each row weighted by 1 − p, which keeps the mean probabilities near the classes' rates.
+        "quantile" is one quantile of all the losses, and inflates the probability of a rare class.
+        "smallest" is just above :func:`smallest_tolerance`, and None sets no bound. A dict gives
+        one tolerance per class, and a callable `(X, y)` one per row; `np.inf` leaves rows free.
     {gamma}
     {model}
     loss : "log_loss" or callable, default="log_loss"
@@ -66,12 +68,12 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
     def __init__(
         self,
         tolerance: Any = "auto",
-        gamma: float = 5.0,
+        gamma: float | str = "auto",
         *,
         tolerance_quantile: float = 0.95,
         model: Any = "linear",
         loss: Any = "log_loss",
-        alpha: float = 1e-4,
+        alpha: float | str = "auto",
         fit_intercept: bool = True,
         preprocessor: Any = None,
         objective: Any = None,

@@ -5,18 +5,21 @@ from typing import TypeVar
 T = TypeVar("T", bound=type)
 
 _SHARED = {
-    "gamma": """gamma : float, default=5.0
+    "gamma": """gamma : float or "auto", default="auto"
     The cap on each row's multiplier, and so the price of a unit of loss above the bound. 0 gives
-    the ordinary fit, and `np.inf` makes the bound hard. It is not a kernel coefficient.
+    the ordinary fit, and `np.inf` makes the bound hard. It is not a kernel coefficient. "auto" is
+    5, with one exception. If `tolerance` is "auto" too, and there are `constraints` or the loss is
+    "poisson", "gamma" or a `Quantile`, there is no error bound.
 tolerance_quantile : float, default=0.95
     The quantile of an ordinary fit's training errors that `tolerance="auto"` takes. On fewer than
     20 rows, the default is the largest error, which constrains nothing.""",
     "model": """model : str, model, torch.nn.Module or estimator, default="linear"
     "linear", "spline", "kernel", "mlp", "boosting", their configurable forms, :class:`Polynomial`,
     a network, or a scikit-learn estimator whose `fit` takes `sample_weight`. A copy is trained.""",
-    "parameters": """alpha : float, default=1e-4
+    "parameters": """alpha : float or "auto", default="auto"
     The objective includes alpha/2 times the squared norm of the weights, without the intercept.
-    Splines, polynomials, boosting and wrapped estimators do not take it.
+    "auto" is 1e-4 on standardised columns and a standardised loss, so that no unit changes the
+    fit. Splines, polynomials, boosting and wrapped estimators do not take it.
 fit_intercept : bool, default=True
     Whether a linear, polynomial or kernel model has an intercept.
 preprocessor : transformer, default=None
@@ -54,10 +57,13 @@ domain : Box, default=None
     Where requirements such as :class:`Increasing` must hold, and what a :class:`Spline` or
     :class:`Polynomial` spans. A column that it does not name takes the training rows' values.""",
     "attributes": """dual_coef_ : ndarray of shape (n_samples,)
-    Each training row's multiplier, in [0, gamma]. With no other objective or constraint,
-    `1 + dual_coef_` is the row's weight in an ordinary fit that gives the same model.
-tolerance_ : float or ndarray of shape (n_samples,)
-    The tolerance that was used; infinite for `tolerance=None`.
+    Each training row's multiplier, in [0, `gamma_`]. With no other objective or constraint,
+    `1 + dual_coef_` is the row's weight in an ordinary fit that gives the same model. With a
+    tolerance for each target, it is the largest of the row's multipliers.
+tolerance_ : float, or ndarray of shape (n_samples,) or (n_samples, n_outputs)
+    The tolerance that was used; infinite where there is no bound.
+gamma_ : float
+    The gamma that was used; 0 where "auto" sets no bound.
 violation_ : ndarray of shape (n_samples,)
     :meth:`violation` on the training rows.
 certificate_ : Certificate

@@ -45,11 +45,13 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
 
     Parameters
     ----------
-    tolerance : float, "auto", "smallest", None, Relative or callable, default="auto"
-        The largest acceptable ``|y − prediction|``, in the target's units; with several targets,
-        the norm of the errors. "auto" is a quantile of an ordinary fit's errors. "smallest" is
-        just above :func:`smallest_tolerance`, and with `gamma=np.inf` gives the minimax fit. None
-        sets no bound. A callable `(X, y)` returns one per row, where `np.inf` leaves a row free.
+    tolerance : float, "auto", "smallest", None, Relative, dict or callable, default="auto"
+        The largest acceptable ``|y − prediction|``, in the target's units. "auto", or "quantile",
+        is a quantile of an ordinary fit's errors. "smallest" is just above
+        :func:`smallest_tolerance`, and with `gamma=np.inf` gives the minimax fit. None sets no
+        bound. A callable `(X, y)` returns one per row, where `np.inf` leaves a row free. With
+        several targets, a number bounds the norm of a row's errors, whereas :class:`Relative` and
+        a dict by the targets' names or positions bound each target on its own.
     {gamma}
     side : {"both", "over", "under"}, default="both"
         "over" bounds only `prediction − y`, and "under" only `y − prediction`.
@@ -89,13 +91,13 @@ class PointwiseConstrainedRegressor(RegressorMixin, BasePointwiseConstrained):
     def __init__(
         self,
         tolerance: Any = "auto",
-        gamma: float = 5.0,
+        gamma: float | str = "auto",
         *,
         tolerance_quantile: float = 0.95,
         side: str = "both",
         model: Any = "linear",
         loss: Any = "squared_error",
-        alpha: float = 1e-4,
+        alpha: float | str = "auto",
         fit_intercept: bool = True,
         preprocessor: Any = None,
         objective: Any = None,

@@ -14,6 +14,7 @@ from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_choice, check_count, check_number, is_function
 from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._fitting.automatic import ALPHA
 from skeverywhere._fitting.spec import Spec, Targets
 from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
@@ -28,6 +29,7 @@ from skeverywhere.models.spline import Spline
 from skeverywhere.objectives import Objective
 from skeverywhere.requirements import Requirement
 from skeverywhere.solvers.selection import candidate_solvers
+from skeverywhere.tolerances import is_auto
 
 MODELS: dict[str, type[Model]] = {
     "linear": Linear,
@@ -57,18 +59,20 @@ def resolve_model(model: Any) -> Model:
 
 def check_bound(tolerance: Any, gamma: Any) -> None:
     """Check the form of the error bound. Per-row values are checked when they are computed."""
-    check_number("gamma", gamma, infinite=True)
+    if not is_auto(gamma):
+        check_number("gamma, unless 'auto',", gamma, infinite=True)
     if isinstance(tolerance, Real):
         check_number("tolerance", tolerance, infinite=True)
     elif not (
-        (isinstance(tolerance, str) and tolerance in ("auto", "smallest"))
+        (isinstance(tolerance, str) and tolerance in ("auto", "quantile", "smallest"))
         or tolerance is None
         or is_function(tolerance)
         or isinstance(tolerance, Mapping)
     ):
         raise ValueError(
-            "tolerance must be a number, 'auto', 'smallest', None, Relative(...), {class: number}, "
-            f"or a function (X, y) -> one number per row; got {tolerance!r:.60}."
+            "tolerance must be a number, 'auto', 'quantile', 'smallest', None, Relative(...), a "
+            "dict by class or by target, or a function (X, y) -> one number per row; got "
+            f"{tolerance!r:.60}."
         )
 
 
@@ -87,8 +91,8 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
     """Freeze parameters, or raise a ValueError for the first that no data could make right."""
     model = resolve_model(given["model"])
     preprocessor, objective = given["preprocessor"], given["objective"]
-    alpha, quantile = (check_number(name, given[name]) for name in ("alpha", "tolerance_quantile"))
-    if quantile > 1:
+    alpha = None if is_auto(given["alpha"]) else check_number("alpha", given["alpha"])
+    if (quantile := check_number("tolerance_quantile", given["tolerance_quantile"])) > 1:
         raise ValueError(f"tolerance_quantile must be at most 1; got {quantile}.")
     for flag in ("fit_intercept", "warm_start", "distributed"):
         check_choice(flag, given.get(flag, False), [False, True])
@@ -112,7 +116,8 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
         _check_fits_requirements(model, given)
     model._validate()
     for name in model._ignores:
-        if given[name] != defaults[name]:
+        # The strength that "auto" stands for is no more of a request than "auto" is.
+        if given[name] not in (defaults[name], ALPHA):
             raise ValueError(
                 f"{name}={given[name]!r} would be ignored by this kind of model. "
                 f"Leave it at {defaults[name]!r}, and set it on the model itself."

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ from skeverywhere._core.rows import Table
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere._fitting import reporting
+from skeverywhere._fitting.automatic import OrdinaryErrors, chosen_bound
 from skeverywhere._fitting.monitor import Monitor, Observer
 from skeverywhere._fitting.result import Predictor, Result
 from skeverywhere._fitting.smallest import just_above, trials
@@ -37,10 +37,12 @@ from skeverywhere.models.linear import Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
 from skeverywhere.solvers.devices import select_device
 from skeverywhere.solvers.selection import select_solver
-from skeverywhere.tolerances import Tolerance, evaluate_tolerance, is_auto, is_smallest, sized
+from skeverywhere.tolerances import Tolerance, evaluate_tolerance, is_quantile, is_smallest, sized
 
-Request = Tolerance | Literal["auto", "smallest"] | None  # A tolerance as the estimator takes it.
-Point = tuple[Request, float]  # With a gamma.
+# A tolerance and a gamma as the estimator takes them.
+Request = Tolerance | Literal["auto", "quantile", "smallest"] | None
+Gamma = float | Literal["auto"]
+Point = tuple[Request, Gamma]
 # Called after each iteration, with a way to build the present model. Returns whether to stop.
 Callback = Callable[[Callable[[], Predictor] | None], bool]
 
@@ -81,7 +83,7 @@ class Fitter:
         self._devices: dict[type[Solver], torch.device] = {}
         self._last: Solution | None = None
         self._ordinary: tuple[Solution, dict[str, np.ndarray]] | None = None
-        self._auto_tolerance, self._worst_error = math.nan, math.inf
+        self._errors: OrdinaryErrors | None = None
         self._smallest: float | None = None
 
     def start_from(self, earlier: Result) -> None:
@@ -95,7 +97,7 @@ class Fitter:
         usable = {k: v for k, v in multipliers.items() if same_rows and len(v) == lengths.get(k)}
         self._last = Solution(earlier.function, usable)
 
-    def fit(self, tolerance: Request, gamma: float, callback: Callback | None = None) -> Result:
+    def fit(self, tolerance: Request, gamma: Gamma, callback: Callback | None = None) -> Result:
         """Solve, and warn if that did not converge."""
         result = self.solve(tolerance, gamma, callback)
         if result.warning:
@@ -119,11 +121,12 @@ class Fitter:
             yield result
 
     @torch_defaults()
-    def solve(self, tolerance: Request, gamma: float, callback: Callback | None = None) -> Result:
+    def solve(self, tolerance: Request, gamma: Gamma, callback: Callback | None = None) -> Result:
+        tolerance, gamma = chosen_bound(self.spec, self.data.train.task, tolerance, gamma)
         return self._result(self._optimize(tolerance, gamma, callback))
 
     def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
-        data, auto = self.data, is_auto(tolerance)
+        data, auto = self.data, is_quantile(tolerance)
         rule = self._rule(tolerance, gamma)
         bounds = evaluate_tolerance(rule, data.full)
         problem = data.problem(bounds, float(gamma))
@@ -134,7 +137,7 @@ class Fitter:
             predictor = None if function is None else lambda: self._predictor(function(), rule)
             return bool(data.group.largest(callback is not None and callback(predictor)))
 
-        if auto and self._ordinary and self._is_solved_by_ordinary(gamma) and not watched:
+        if auto and self._ordinary and self._is_solved_by_ordinary(rule, gamma) and not watched:
             solution, history = self._ordinary
         else:
             start = self._last or (self._ordinary and self._ordinary[0])
@@ -282,13 +285,14 @@ class Fitter:
         if not isinstance(tolerance, str):
             # A copy, so that setting parameters later does not change a fitted model.
             return math.inf if tolerance is None else copy.copy(tolerance)
-        if math.isnan(self._auto_tolerance):
+        if self._errors is None:
             self._configure(self.data.problem(1.0, gamma))  # Refuse before the ordinary fit.
             self._fit_ordinary(needs_proof=gamma == 0)
-            is_result = self._worst_error <= self._auto_tolerance
-            if is_result and self._ordinary and not self._ordinary[0].n_iter:  # It has no proof.
-                self._fit_ordinary(needs_proof=True)
-        return self._auto_tolerance
+        assert self._errors is not None
+        lacks_proof = self._ordinary is not None and not self._ordinary[0].n_iter
+        if lacks_proof and self._is_met_by_ordinary(self._errors.tolerance(tolerance)):
+            self._fit_ordinary(needs_proof=True)
+        return self._errors.tolerance(tolerance)
 
     def _fit_ordinary(self, *, needs_proof: bool) -> None:
         try:
@@ -314,30 +318,18 @@ class Fitter:
         return sized(tolerance, self._smallest)
 
     def _read_errors(self, ordinary: Function) -> None:
-        term, weights, group = self.data.errors, self.data.weights, self.data.group
-        errors = term.errors(output_cache(ordinary)).numpy()
-        if group.size > 1:
-            shards = group.gather((errors, np.ones(len(errors)) if weights is None else weights))
-            errors, weights = map(np.concatenate, zip(*shards, strict=True))
-        level = self.spec.tolerance_quantile
-        if weights is None:  # The same, without the overhead that would show in a small fit.
-            rank = max(math.ceil(level * len(errors)) - 1, 0)
-            quantile = float(np.partition(errors, rank)[rank])
-        else:
-            quantile = float(np.quantile(errors, level, weights=weights, method="inverted_cdf"))
-        # Even a perfect fit leaves rounding errors, and large columns may cancel in a prediction.
-        size = 1e3 * term.target.abs().max().item()
-        if isinstance(ordinary, LinearFunction):
-            train = self.data.train
-            size += 100 * train.task.link_slope * ordinary.largest_sum(train.rows.subset(slice(8)))
-        self._auto_tolerance = max(quantile, sys.float_info.epsilon * (group.largest(size) or 1e3))
-        self._worst_error = math.inf if self.data.is_cross_fitted else errors.max()
+        problem = self.data.problem(math.inf, 0.0)
+        self._errors = OrdinaryErrors(problem, ordinary, self.spec.tolerance_quantile)
 
-    def _is_solved_by_ordinary(self, gamma: float) -> bool:
+    def _is_met_by_ordinary(self, rule: Tolerance) -> bool:
+        assert self._errors is not None
+        return not self.data.is_cross_fitted and self._errors.are_within(rule)
+
+    def _is_solved_by_ordinary(self, rule: Tolerance, gamma: float) -> bool:
         """A second exact solve would only move the row that sets "auto" across it, by rounding."""
         assert self._ordinary is not None
         is_exact = not math.isnan(self._ordinary[0].bound) and self._ordinary[0].advice is None
-        return is_exact and (gamma == 0 or self._worst_error <= self._auto_tolerance)
+        return is_exact and (gamma == 0 or self._is_met_by_ordinary(rule))
 
     def _worded(
         self, conflict: Conflict, tolerance: float | np.ndarray, auto: bool = False

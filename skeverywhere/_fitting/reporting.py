@@ -84,9 +84,8 @@ def report(
         return {key: data.violations(key, terms[key], solution.function, outputs) for key in shown}
 
     violation, warning = measured(problem.terms), ""
-    certificate = certify(
-        problem, solution, outputs, violation, spec.tol, spec.model._alpha is None
-    )
+    has_alpha = spec.alpha is not None and spec.model._alpha is None  # The user's own number.
+    certificate = certify(problem, solution, outputs, violation, spec.tol, has_alpha)
     if data.is_cross_fitted:
         certificate = replace(certificate, _remarks=(*certificate._remarks, CROSS_FITTED))
     if certificate.status == "not_converged":
@@ -111,6 +110,8 @@ def report(
         dual_coef = np.column_stack([multipliers(key) for key in keys])
         has_columns = isinstance(getattr(constraint, "transform", None), list | tuple)
         has_columns &= not isinstance(constraint, LinearConstraint)
+        if has_columns:  # A transform may have a term for each target.
+            dual_coef = dual_coef.reshape(len(dual_coef), len(constraint._transforms), -1).max(2)
         by_constraint[name] = Bunch(
             dual_coef_=dual_coef if has_columns else dual_coef.max(axis=1),
             violation_=np.array(reduce(np.maximum, (violation[key] for key in keys))),

@@ -97,7 +97,8 @@ class Predictor:
 
     def _terms(self, sample: Sample, name: str | None) -> list[Term]:
         if name is None:
-            return [sample.term(self.bounded_loss, tolerance=evaluate_tolerance(self.rule, sample))]
+            tolerance = evaluate_tolerance(self.rule, sample)
+            return sample.term(self.bounded_loss, tolerance=tolerance).by_target()
         if name not in self.constraints:
             raise ValueError(
                 f"There is no constraint {name!r}; the fitted ones are {list(self.constraints)}. "

@@ -46,7 +46,7 @@ class Spec:
     constraints: Mapping[str, Constraint]
     requirements: Mapping[str, Requirement]  # The constraints on the whole domain.
     box: Box | None
-    alpha: float
+    alpha: float | None  # None: on standardised columns and a standardised loss.
     intercept: bool
     tolerance_quantile: float
     tol: float

@@ -56,7 +56,9 @@ class RealTargets(NamedTuple):
                 "callable, and side='both'. Otherwise use MultiOutputRegressor."
             )
         spread = math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
-        task = Regression(self.loss, mean, spread)
+        task = Regression(
+            self.loss, mean, spread, spreads=np.sqrt(variance) if mean[1:].size else None
+        )
         if isinstance(self.loss, Deviance):
             task = _in_logs(
                 self.loss, group.total(float(weight.numpy() @ y.ravel())), variance.item()

@@ -16,6 +16,7 @@ from skeverywhere._core.rows import Table
 from skeverywhere._core.sample import Sample, check_lengths, normalized_weights
 from skeverywhere._core.sklearn_private import num_samples
 from skeverywhere._fitting import compilation
+from skeverywhere._fitting.automatic import chosen_alpha
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.inputs import check_weights, raw_rows
 from skeverywhere._fitting.mistakes import check_scales
@@ -23,7 +24,9 @@ from skeverywhere._fitting.shifts import EqualSteps
 from skeverywhere._fitting.spec import Spec
 from skeverywhere.constraints import Monotonic
 from skeverywhere.models.linear import Linear
+from skeverywhere.models.moments import column_scales
 from skeverywhere.objectives import Objective
+from skeverywhere.tolerances import target_names
 
 
 class TrainingSet:
@@ -40,12 +43,12 @@ class TrainingSet:
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         self._spec, self.group = spec, group
         X = raw_rows(X, spec.model, spec.preprocessor is not None)
-        y = spec.targets.check(y)
+        names, y = target_names(y), spec.targets.check(y)
         check_lengths(num_samples(X), y)
         self.given_weights = weights = check_weights(sample_weight, y)
         weight, total_weight = normalized_weights(weights, len(y), group)
         task, self.bounded_loss = spec.targets.fit(y, weight, group)
-        y = task.check(y)
+        task, y = replace(task, names=names), task.check(y)
         self.encoder, rows, learned = Encoder.fit(spec, X, y, weights, task, group)
         self.is_cross_fitted = learned is not rows
         self.train = self.full = Sample(
@@ -80,6 +83,12 @@ class TrainingSet:
         if spec.preprocessor is None:
             own = [t for k, t in self._extra.items() if spec.constraints[k[0]]._has_own_rows]
             check_scales([self._objective, *own], self.train)
+        self._alpha, self._penalty_scale = spec.alpha or 0.0, None
+        if spec.alpha is None:
+            problem = self.problem(math.inf, 0.0)
+            self._alpha = chosen_alpha(spec, problem)
+            if type(spec.model) is Linear:
+                self._penalty_scale = column_scales(*problem.typical, group)
 
     def problem(self, tolerance: float | np.ndarray, gamma: float) -> Problem:
         """Return the problem at a tolerance that is one number, or one for each given row."""
@@ -90,7 +99,7 @@ class TrainingSet:
         terms = compilation.with_error_bound(self._objective, errors, train, tolerance, gamma)
         return Problem(
             terms=terms | self._extra | self.imposed,
-            alpha=self._spec.alpha,
+            alpha=self._alpha,
             intercept=self._spec.intercept,
             task=train.task,
             train=self.learned.rows,
@@ -100,6 +109,8 @@ class TrainingSet:
             group=self.group,
             encode=train.encode,
             domain=self.encoder.inputs,
+            penalty_scale=self._penalty_scale,
+            is_standardized=self._spec.alpha is None,
         )
 
     def as_predicted(self, term: Term) -> Term:

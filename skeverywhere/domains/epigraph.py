@@ -48,6 +48,8 @@ def binding_points(
     }
     corner = widened(oracle.encode(low[None]).data)
     units = T_SCALE * math.sqrt(problem.alpha or 1.0) * np.eye(n_features + n_extra)[n_features:]
+    scale = problem.penalty_scale
+    scale = None if scale is None else np.pad(scale, (0, n_extra), constant_values=1.0)
     columns = np.split(units, len(bounds))
     # Each row of these is an axis and a value on it.
     nodes = [np.column_stack([np.arange(len(low)), low]) for _ in bounds]
@@ -66,7 +68,7 @@ def binding_points(
             total = DenseRows(corner + columns[k].sum(axis=0))
             terms[_key(k, 0)] = each.term(((1.0, effects), (-1.0, zeros)), np.zeros(len(axes)))
             terms[_key(k, 1)] = each.term(((1.0, total),), np.array([each.aim]))
-        lifted = replace(problem, terms=dict(terms), train=wide[problem.train])
+        lifted = replace(problem, terms=dict(terms), train=wide[problem.train], penalty_scale=scale)
         solution = solve(lifted, Solution(solution.function, {}))
         found = solution.function
         assert isinstance(found, LinearFunction)

@@ -4,6 +4,7 @@ Solve on the inequalities so far, a margin inside each claim. Search for the wor
 and repeat. Once a search finds none, try the proof, and add the points at which that fails.
 """
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Hashable
@@ -39,7 +40,7 @@ from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.models.boosting import Boosting
 from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
 from skeverywhere.models.mlp import MLP
-from skeverywhere.tolerances import is_auto
+from skeverywhere.tolerances import is_quantile
 
 MOST_SHRINKINGS = 4
 EPIGRAPH_PERIOD = 6  # Rounds.
@@ -67,8 +68,9 @@ class ExchangeFitter(Fitter):
     def __init__(self, spec: Spec, X: Table, y: Table, sample_weight: Table, group: Group) -> None:
         super().__init__(spec, X, y, sample_weight, group)
         features = None
-        if isinstance(spec.model, Linear):
-            features = spec.model._fit_features(self.data.problem(math.inf, 0.0), self._seed)
+        if isinstance(model := copy.copy(spec.model), Linear):
+            model._has_trend = any(each._order == 1 for each in spec.requirements.values())
+            features = model._fit_features(self.data.problem(math.inf, 0.0), self._seed)
             self._model = FixedFeatures(features)
             self._shows_solver = False  # Its rounds are short, and many.
         self._oracle = oracle = Separation(self.data.encoder, self.data.train.task, features)
@@ -103,7 +105,7 @@ class ExchangeFitter(Fitter):
         return list(compress(named, np.logical_not(met)))
 
     def _optimize(self, tolerance: Request, gamma: float, callback: Callback | None) -> Solved:
-        if is_auto(tolerance) and math.isnan(self._auto_tolerance):
+        if is_quantile(tolerance) and self._errors is None:
             self._read_errors(self._optimize(None, 0.0, None).solution.function)
         oracle, n_iter, stopped = self._oracle, 0, False
 

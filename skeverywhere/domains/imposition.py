@@ -37,6 +37,8 @@ class Imposition:
 
     def __init__(self, name: str, claim: Claim, domain: Domain, task: Task) -> None:
         self.name, self.claim = name, claim
+        if task.spreads is not None:
+            task = task.of_target(int(abs(claim.weights).argmax()))
         self._margin = self._greatest_margin = 0.0
         self.worst = -math.inf  # The largest value that the last verdict found.
         self.blocks: dict[Hashable, Block] = {}

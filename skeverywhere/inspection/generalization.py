@@ -18,7 +18,7 @@ from skeverywhere._core.tasks import Task
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._fitting.result import Result
 from skeverywhere.inspection.guarantees import check_probability
-from skeverywhere.tolerances import Relative, is_auto, is_smallest
+from skeverywhere.tolerances import is_quantile, is_smallest
 
 __all__ = ["GeneralizationBound", "generalization_bound"]
 
@@ -208,14 +208,14 @@ def _indicator_rate(n_rows: int, n_parameters: int, delta: float) -> float:
 
 
 def _is_learned(tolerance: object) -> bool:
-    return is_auto(tolerance) or is_smallest(tolerance)
+    return is_quantile(tolerance) or is_smallest(tolerance)
 
 
 def _check_supported(estimator: Any, result: Result, is_alone: bool) -> None:
     hard, weights = math.isinf(result.gamma), result.sample_weight
     is_weighted = weights is not None and weights.min() < weights.max()
     # Only a single threshold, shared by all rows and both sides, is paid for when it is learned.
-    may_learn = not (hard or isinstance(result.rule, Relative) or result.bounded_loss.sides()[1:])
+    may_learn = not (hard or np.ndim(result.tolerance) or result.bounded_loss.sides()[1:])
     needs = {
         "model='linear'": hasattr(estimator, "coef_"),
         "a built-in loss": result.task.loss.convex,

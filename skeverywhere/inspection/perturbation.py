@@ -46,6 +46,11 @@ def sensitivity(estimator: Any, by: ArrayLike, *, rows: ArrayLike | None = None)
             "sensitivity needs a loss that depends on the size of the error alone. With 'poisson', "
             "'gamma' or Quantile, compare the fits of tolerance_path."
         )
+    if np.ndim(result.tolerance) > 1:
+        raise ValueError(
+            "sensitivity needs one tolerance for each row. With one for each target, compare the "
+            "fits of tolerance_path."
+        )
     dual, weight = result.dual_coef, result.sample_weight
     mass = dual / len(dual) if weight is None else dual * weight / weight.sum()
 

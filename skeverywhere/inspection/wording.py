@@ -37,6 +37,8 @@ class Quantity(NamedTuple):
 def quantity(result: Result, name: str | None) -> Quantity:
     """Name what a constraint on rows measures, or by default the error bound."""
     if name is None:
+        if np.ndim(result.tolerance) > 1:
+            return Quantity("error of each target", TARGET_UNITS)
         return _error(result.task, result.bounded_loss)
     constraint = result.constraints[name]
     if isinstance(constraint, CustomConstraint):

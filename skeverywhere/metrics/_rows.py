@@ -1,5 +1,6 @@
 """The errors of each row under any estimator, and their weighted summaries."""
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
@@ -17,7 +18,7 @@ from skeverywhere._core.rows import as_tensor, numeric_targets
 from skeverywhere._estimators.unwrap import check_measurable, is_constrained, unwrap
 from skeverywhere._fitting.inputs import check_weights
 from skeverywhere._fitting.result import Measures
-from skeverywhere.tolerances import Tolerance, row_tolerances
+from skeverywhere.tolerances import Tolerance, by_target, row_tolerances, target_names
 
 Grouping = str | int | Callable[[Any], ArrayLike]
 
@@ -70,8 +71,16 @@ def row_violations(
     measures = measure(estimator, X, y, constraint)
     if tolerance is None:
         return measures.violation
-    bounds = row_tolerances(tolerance, X, None if y is None else np.asarray(y), len(measures.error))
-    return violation(measures.error, np.asarray(bounds))
+    names, y = target_names(y), None if y is None else np.asarray(y)
+    if isinstance(tolerance, Mapping) and not is_classifier(estimator):
+        bounds = by_target(tolerance, names, len(measures.error), math.prod(np.shape(y)[1:]))
+    else:
+        bounds = np.asarray(row_tolerances(tolerance, X, y, len(measures.error)))
+    if bounds.ndim < 2:
+        return violation(measures.error, bounds)
+    if constraint is not None:
+        raise ValueError("With constraint=, tolerance must give one number for each row.")
+    return np.max(list(map(violation, np.abs(estimator.predict(X) - y).T, bounds.T)), axis=0)
 
 
 def tail_mean(values: np.ndarray, fraction: float, sample_weight: ArrayLike | None = None) -> float:

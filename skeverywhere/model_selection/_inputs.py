@@ -17,6 +17,7 @@ from skeverywhere._estimators.unwrap import locate
 from skeverywhere._estimators.validation import required_targets, warn_if_no_bound
 from skeverywhere._fitting.fitter import Fitter
 from skeverywhere._fitting.inputs import check_weights
+from skeverywhere.tolerances import target_names
 
 DEFAULT_GAMMAS = (0.0, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0)
 
@@ -25,17 +26,18 @@ class Data(NamedTuple):
     """Raw rows with their targets and weights, which can be split."""
 
     X: Any
-    y: np.ndarray
+    y: Any
     sample_weight: np.ndarray | None
 
     @classmethod
     def checked(cls, estimator: Any, X: Any, y: Any, sample_weight: Any) -> "Data":
-        X, y = indexable(unwrap_tensor(X), np.asarray(required_targets(y, estimator)))
+        y = required_targets(y, estimator)
+        X, y = indexable(unwrap_tensor(X), y if target_names(y) else np.asarray(y))
         return cls(X, y, check_weights(sample_weight, y))
 
     def take(self, rows: np.ndarray) -> "Data":
         weight = None if self.sample_weight is None else self.sample_weight[rows]
-        return Data(_safe_indexing(self.X, rows), self.y[rows], weight)
+        return Data(_safe_indexing(self.X, rows), _safe_indexing(self.y, rows), weight)
 
     def splits(self, estimator: Any, cv: Any, groups: Any) -> list[tuple[np.ndarray, np.ndarray]]:
         splitter = check_cv(cv, self.y, classifier=is_classifier(estimator))

@@ -11,6 +11,7 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._estimators.validation import check_bound
+from skeverywhere._fitting.automatic import chosen_bound
 from skeverywhere._fitting.fitter import Point
 from skeverywhere._fitting.result import Measures
 from skeverywhere.exceptions import InfeasibleToleranceError
@@ -23,7 +24,7 @@ from skeverywhere.model_selection._inputs import (
     check_grid,
     make_fitter,
 )
-from skeverywhere.tolerances import is_auto
+from skeverywhere.tolerances import is_quantile
 
 MEASURES = ("mean_loss", "tail_loss", "tail_error", "worst_error", "violation_rate")
 
@@ -224,7 +225,7 @@ def _walk(
     for (tolerance, gamma), fit in zip(points, fitter.path(points), strict=True):
         record: dict[str, Any] = {
             "tolerance": tolerance,
-            "gamma": float(gamma),
+            "gamma": chosen_bound(fitter.spec, fitter.data.train.task, tolerance, gamma)[1],
             "status": "infeasible",
             "feasible": False,
             "smallest_tolerance": np.nan,
@@ -245,11 +246,14 @@ def _walk(
             )
         records.append(record)
     # An infeasible point does not say what "auto" came to, but the others do.
-    pairs = list(zip(points, records, strict=True))
-    auto = [record for (tolerance, _), record in pairs if is_auto(tolerance)]
-    found = next((record["tolerance"] for record in auto if record["n_iter"]), "auto")
-    for record in auto:
-        record["tolerance"] = found
+    found = {
+        tolerance: record["tolerance"]
+        for (tolerance, _), record in zip(points, records, strict=True)
+        if is_quantile(tolerance) and record["n_iter"]
+    }
+    for record in records:
+        if is_quantile(record["tolerance"]):
+            record["tolerance"] = found.get(record["tolerance"], record["tolerance"])
     return records
 
 

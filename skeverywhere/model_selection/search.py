@@ -64,7 +64,9 @@ class GammaSearch(BasePointwiseConstrained):
         with callback_task(self, X, y, sample_weight) as callback:
             # Compiled first, so that bad input is named before any fit and in the user's row order.
             fitter = self._fitter(X, y, sample_weight, Group())
-            data = Data.checked(self, fitter.data.full.X, fitter.data.full.y, sample_weight)
+            # A frame of targets keeps its names, by which a tolerance may be given.
+            targets = y if fitter.data.full.task.names else fitter.data.full.y
+            data = Data.checked(self, fitter.data.full.X, targets, sample_weight)
             scores = Parallel(self.n_jobs)(
                 delayed(_score_split)(plain, data, split, gammas, scorer)
                 for split in data.splits(self, self.cv, groups)
@@ -78,7 +80,7 @@ class GammaSearch(BasePointwiseConstrained):
                     "No gamma has a score on every split: either the hard constraints conflict "
                     "there, or the scorer returned NaN. Add a finite gamma, or change scoring."
                 )
-            self.gamma_, self.best_score_, self.cv_results_ = gamma, score, results
+            self.best_score_, self.cv_results_ = score, results
             plain.gamma = gamma
             self.best_estimator_ = plain._publish(result)
             self._publish(result)

@@ -15,9 +15,9 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from skeverywhere._core.checks import check_choice, check_count, check_number
 from skeverywhere._core.problem import Problem
-from skeverywhere._core.rows import DenseRows, Rows, as_tensor, blocks, numeric_rows
+from skeverywhere._core.rows import CPU, DenseRows, Rows, as_tensor, blocks, numeric_rows
 from skeverywhere.models.linear import ByValue, Linear
-from skeverywhere.models.moments import column_moments
+from skeverywhere.models.moments import column_moments, column_scales, column_spreads
 
 LARGEST_FEATURE_MATRIX = 2**30  # Entries: 8 GiB.
 LARGEST_N_COMPONENTS = 10_000
@@ -43,6 +43,7 @@ class Similarity:
     kernel: str | Callable[..., np.ndarray]
     parameters: dict[str, Any]
     landmarks: Any
+    units: np.ndarray | float = 1.0  # The kernel sees each column divided by its own.
 
     def __call__(self, X: Any) -> torch.Tensor:
         X, landmarks = X.astype(np.float64), self.landmarks
@@ -50,6 +51,7 @@ class Similarity:
             # Distances come from dot products, which a large offset would ruin.
             origin = landmarks.mean(axis=0)
             X, landmarks = X - origin, landmarks - origin
+        X, landmarks = _divided(X, self.units), _divided(landmarks, self.units)
         if callable(self.kernel):
             matrix = self.kernel(X, landmarks, **self.parameters)
         else:
@@ -62,19 +64,28 @@ class Similarity:
         return torch.tensor(matrix, dtype=torch.float64)
 
 
+def _divided(X: Any, units: np.ndarray | float) -> Any:
+    if sparse.issparse(X):
+        return X @ sparse.diags_array(np.ones(X.shape[1]) / units)
+    return X / units
+
+
 @dataclass(frozen=True, eq=False)
 class KernelFeatures(ByValue):
     """Features whose dot products equal the kernel, on the span of the landmarks."""
 
     similarity: Similarity = field(compare=False)
     normalization: np.ndarray  # (n_landmarks, n_features)
+    trend: np.ndarray | None = None  # If so, each column follows, divided by its entry here.
 
     def __call__(self, rows: Rows) -> Rows:
         normalization = as_tensor(self.normalization)
         features = np.empty((len(rows), normalization.shape[1]))
         for block in blocks(len(rows), len(normalization)):
             features[block] = (self.similarity(rows.data[block]) @ normalization).numpy()
-        return DenseRows(features)
+        if self.trend is None:
+            return DenseRows(features)
+        return DenseRows(np.hstack([features, rows.take(slice(None), CPU).numpy() / self.trend]))
 
 
 class Kernel(Linear):
@@ -83,6 +94,9 @@ class Kernel(Linear):
     The estimator's `alpha` multiplies half the squared norm in the kernel's Hilbert space.
     Eigenvalues of the kernel matrix below 1e-13 of the largest are left out as rounding noise, and
     the certificate speaks of the features that remain.
+
+    Under :class:`Increasing`, :class:`Decreasing` or :class:`Slope`, the model is a line plus the
+    kernel. A kernel alone fades away from the rows, and keeps a direction only by being flat.
 
     Parameters
     ----------
@@ -94,7 +108,8 @@ class Kernel(Linear):
     length_scale : float or "auto", default="auto"
         The distance l over which rows are alike: "rbf" is exp(−‖x − x'‖²/2l²), "laplacian" and
         "chi2" divide their distance by l, and "poly" and "sigmoid" divide x·x' by l². "auto"
-        follows the size of the training rows; for "rbf", 2l² is their total variance.
+        gives each column a length in proportion to its spread, so that its unit does not matter;
+        for "rbf" on d standardised columns, 2l² is d.
     n_components : int, default=1000
         The largest number of landmarks. The model is exact when there are no more rows than this,
         those of constraints included. Otherwise distinct rows are drawn at random.
@@ -151,34 +166,43 @@ class Kernel(Linear):
     def _fit_features(self, problem: Problem, seed: int) -> KernelFeatures:
         n_rows = sum(map(len, problem.views))
         size = min(self.n_components, n_rows)
-        if size > LARGEST_N_COMPONENTS or size * n_rows > LARGEST_FEATURE_MATRIX:
-            allowed = min(LARGEST_N_COMPONENTS, LARGEST_FEATURE_MATRIX // n_rows)
+        n_columns = problem.train.data.shape[1] * self._has_trend
+        if size > (
+            allowed := min(LARGEST_N_COMPONENTS, LARGEST_FEATURE_MATRIX // n_rows) - n_columns
+        ):
+            remedy = f"Kernel(n_components={allowed}) or fewer" if allowed > 0 else "fewer columns"
             raise ValueError(
-                f"{size:,} kernel features of {n_rows:,} rows are too many to hold. "
-                f"Pass Kernel(n_components={allowed}) or fewer."
+                f"{size + n_columns:,} kernel features of {n_rows:,} rows are too many to hold. "
+                f"Pass {remedy}."
             )
-        similarity = Similarity(
-            copy.deepcopy(self.kernel), self._parameters(problem), self._landmarks(problem, seed)
-        )
+        trend = np.ones(n_columns) if n_columns else None
+        if n_columns and problem.is_standardized:  # It is penalised as a linear model would be.
+            trend = column_scales(*problem.typical, problem.group)
+        (parameters, units), kernel = self._metric(problem), copy.deepcopy(self.kernel)
+        similarity = Similarity(kernel, parameters, self._landmarks(problem, seed), units)
         values, vectors = map(
             problem.group.broadcast, torch.linalg.eigh(similarity(similarity.landmarks))
         )
         # Smaller eigenvalues are rounding noise, which the normalisation would magnify.
         kept = values > 1e-13 * values.abs().max()
         if not kept.any():
-            return KernelFeatures(similarity, np.zeros((len(values), 1)))
-        return KernelFeatures(similarity, (vectors[:, kept] / values[kept].sqrt()).numpy())
+            return KernelFeatures(similarity, np.zeros((len(values), 1)), trend)
+        return KernelFeatures(similarity, (vectors[:, kept] / values[kept].sqrt()).numpy(), trend)
 
-    def _parameters(self, problem: Problem) -> dict[str, Any]:
-        parameters = dict(self.kernel_params or {})
-        if callable(self.kernel) or self.kernel in _UNSCALED:
-            return parameters
-        default, coefficient = _SCALED[self.kernel]
-        if self.length_scale == "auto":
-            length = default(*column_moments(*problem.typical, problem.group)) or 1.0
-        else:
-            length = float(self.length_scale)
-        return {**parameters, "gamma": problem.group.broadcast(coefficient(length))}
+    def _metric(self, problem: Problem) -> tuple[dict[str, Any], np.ndarray | float]:
+        """Return the kernel's parameters, and the unit in which it reads each column."""
+        parameters, group = dict(self.kernel_params or {}), problem.group
+        if callable(self.kernel) or (self.kernel in _UNSCALED and not problem.is_standardized):
+            return parameters, 1.0
+        if self.length_scale != "auto":
+            return parameters | {"gamma": _SCALED[self.kernel][1](float(self.length_scale))}, 1.0
+        units = group.broadcast(column_spreads(*problem.typical, group))
+        if self.kernel in _SCALED:
+            default, coefficient = _SCALED[self.kernel]
+            mean, variance = column_moments(*problem.typical, group)
+            length = default(mean / units, variance / units**2) or 1.0
+            parameters["gamma"] = group.broadcast(coefficient(length))
+        return parameters, units
 
     def _landmarks(self, problem: Problem, seed: int) -> Any:
         """Choose distinct rows from every view: the exact solution lies in the span of all."""

@@ -85,6 +85,8 @@ class LinearFunction:
 class Linear(Model):
     """The model behind `model="linear"`, and the base of those with other features."""
 
+    _has_trend = False  # Whether the features must span every line, as a direction needs.
+
     def _fit_features(self, problem: Problem, seed: int) -> FeatureMap:
         return Identity()
 

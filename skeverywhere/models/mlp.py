@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from skeverywhere._core.checks import check_choice, check_count, check_number
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import BLOCK_SIZE
-from skeverywhere.models.moments import column_moments
+from skeverywhere.models.moments import column_means, column_spreads
 from skeverywhere.models.network import Network, NetworkFunction
 
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
@@ -47,19 +47,11 @@ class MLPFunction(NetworkFunction):
 def _standardization(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """Return the number to subtract from each column, and the number to divide it by."""
     (rows, weight), group = problem.typical, problem.group
-    data = rows.data
-    # Dividing a rare column by its standard deviation would blow it up. Sparse columns are rare,
-    # and so are most indicators: the columns whose variance is the largest that their range allows.
-    if sparse.issparse(data):
-        scale = np.maximum.reduce(group.gather(abs(data).max(axis=0).toarray().reshape(-1)))
-        center = np.zeros_like(scale)
-    else:
-        center, variance = column_moments(rows, weight, group)
-        low = np.minimum.reduce(group.gather(data.min(axis=0).astype(np.float64)))
-        high = np.maximum.reduce(group.gather(data.max(axis=0).astype(np.float64)))
-        is_indicator = variance >= (1 - 1e-4) * (high - center) * (center - low)
-        scale = np.where(is_indicator, high - low, np.sqrt(variance))
-    return center, np.where(scale > 0, scale, 1.0)
+    if not sparse.issparse(rows.data):
+        return column_means(rows, weight, group), column_spreads(rows, weight, group)
+    # Sparse columns are rare, and their standard deviation would blow them up.
+    scale = np.maximum.reduce(group.gather(abs(rows.data).max(axis=0).toarray().reshape(-1)))
+    return np.zeros_like(scale), np.where(scale > 0, scale, 1.0)
 
 
 def _linear(n_in: int, n_out: int, generator: torch.Generator) -> nn.Linear:

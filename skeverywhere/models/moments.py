@@ -5,6 +5,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import CPU, Rows, as_tensor, blocks
 
@@ -57,6 +58,30 @@ def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray
     if not np.isfinite(variance).all():
         raise ValueError("X has values too large to square in float64. Scale the columns.")
     return mean, variance
+
+
+def column_scales(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
+    """Return each column's standard deviation, or the size of one that only rounding moves."""
+    mean, variance = column_moments(rows, weight, group)
+    return _or_size(np.sqrt(variance), mean)
+
+
+def column_spreads(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
+    """Return `column_scales`, but the range of a column of two values.
+
+    Dividing a rare indicator by its standard deviation would set its rows far from all others.
+    """
+    mean, variance = column_moments(rows, weight, group)
+    ends = (rows.data.min(axis=0), rows.data.max(axis=0))
+    least, most = (np.ravel(e.toarray() if sparse.issparse(e) else e).astype(float) for e in ends)
+    low, high = np.min(group.gather(least), axis=0), np.max(group.gather(most), axis=0)
+    # No other column has so large a variance, for its range and mean.
+    is_indicator = variance >= (1 - 1e-4) * (high - mean) * (mean - low)
+    return _or_size(np.where(is_indicator, high - low, np.sqrt(variance)), mean)
+
+
+def _or_size(spread: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    return np.where(spread > 16 * EPS * np.abs(mean), spread, np.where(mean, np.abs(mean), 1.0))
 
 
 def _summed(values: np.ndarray, group: Group) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Polynomials, as linear models on products of Chebyshev polynomials."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -48,7 +48,20 @@ class ChebyshevFeatures(ByValue):
 
     center: np.ndarray  # (n_inputs,)
     scale: np.ndarray  # (n_inputs,)
-    exponents: np.ndarray  # (n_features, n_inputs)
+    exponents: np.ndarray  # (n_terms, n_inputs)
+    # Without an intercept: each term at the origin, over the largest such value. Every other term,
+    # less that multiple of the largest, is a feature that vanishes there.
+    at_origin: np.ndarray | None = None
+
+    def series(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the coefficient of each term, and the magnitudes that add up to it."""
+        if self.at_origin is None:
+            return coef, abs(coef)
+        pivot = self.at_origin.argmax()
+        ratios = np.delete(self.at_origin, pivot)
+        sums = (coef, -coef @ ratios), (abs(coef), abs(coef) @ abs(ratios))
+        terms, sizes = (np.insert(part, pivot, total, axis=1) for part, total in sums)
+        return terms, sizes
 
     def __call__(self, rows: Rows) -> Rows:
         if not np.isfinite(rows.data).all():
@@ -56,10 +69,14 @@ class ChebyshevFeatures(ByValue):
                 "Polynomial needs finite numbers, but X contains NaN or infinity. Fill in missing "
                 "values with preprocessor=SimpleImputer(), or use Spline, which takes them."
             )
-        features = np.empty((len(rows), len(self.exponents)))
+        features = np.empty((len(rows), len(self.exponents) - (self.at_origin is not None)))
         for block in blocks(len(rows), 4 * len(self.exponents)):
             points = (rows.data[block] - self.center) / self.scale
-            features[block] = chebyshev_products(points, self.exponents).T
+            terms = chebyshev_products(points, self.exponents)
+            if self.at_origin is not None:
+                pivot = self.at_origin.argmax()
+                terms = np.delete(terms - np.outer(self.at_origin, terms[pivot]), pivot, axis=0)
+            features[block] = terms.T
         return DenseRows(features)
 
 
@@ -68,7 +85,8 @@ class Polynomial(Linear):
 
     Its terms are products of Chebyshev polynomials on the domain, so a high degree or a large
     offset costs no accuracy, and the columns need no scaling. A constant column gets no terms, and
-    one that the domain limits to k values gets powers up to k − 1.
+    one that the domain limits to k values gets powers up to k − 1. With `fit_intercept=False` it is
+    zero at the origin, unless a constant column stands in for the intercept.
 
     Parameters
     ----------
@@ -108,11 +126,25 @@ class Polynomial(Linear):
     def _fit_features(self, problem: Problem, seed: int) -> ChebyshevFeatures:
         assert problem.domain is not None
         self._check_size(problem.domain, sum(map(len, problem.views)))
-        exponents = list_exponents(self._largest_exponents(problem.domain), self.degree)
-        if problem.intercept and len(exponents) > 1:
-            exponents = exponents[1:]
-        low, high = problem.domain.low / 2, problem.domain.high / 2
-        return ChebyshevFeatures(low + high, np.where(high > low, high - low, 1.0), exponents)
+        domain = problem.domain
+        low, high = domain.low / 2, domain.high / 2
+        center, scale = low + high, np.where(high > low, high - low, 1.0)
+        if problem.intercept or center[low == high].any():
+            exponents = list_exponents(self._largest_exponents(domain), self.degree)
+            has_constant = not problem.intercept or len(exponents) == 1
+            return ChebyshevFeatures(center, scale, exponents[0 if has_constant else 1 :])
+        # Zero is one more value of each column. Columns of nothing else still need a term.
+        axes = (a.with_values([*a.levels, 0]) if a.levels else a for a in domain.axes)
+        largest = self._largest_exponents(replace(domain, axes=tuple(axes)))
+        exponents = list_exponents(largest if any(largest) else [1] * len(largest), self.degree)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = chebyshev_products(-(center / scale)[None], exponents)[:, 0]
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"The origin is too far from the domain for a polynomial of degree {self.degree} "
+                "to pass through it. Set fit_intercept=True, or lower the degree."
+            )
+        return ChebyshevFeatures(center, scale, exponents, values / values[abs(values).argmax()])
 
     def _largest_exponents(self, domain: Domain) -> list[int]:
         largest = []

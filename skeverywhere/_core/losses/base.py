@@ -37,6 +37,7 @@ class RowLoss(ABC):
     resolution = 0.0  # Absolute rounding error of a value near zero.
     link = IDENTITY
     side = "both"  # Of the errors that count.
+    output: int | None = None  # The one of several targets that it reads.
 
     @abstractmethod
     def value(self, z: Tensor, target: Tensor) -> Tensor:
@@ -74,6 +75,13 @@ class RowLoss(ABC):
         """Return the loss of errors in one direction, "over" or "under"."""
         raise ValueError("side needs a built-in loss. Put the direction into your own function.")
 
+    def on_target(self, output: int) -> "RowLoss":
+        """Return the loss of one of several targets."""
+        raise ValueError(
+            "A tolerance for each target needs loss='squared_error'. A function of your own has "
+            "one value for each row, so give it one tolerance for each row."
+        )
+
     def sides(self) -> list["RowLoss"]:
         """Return the losses that a bound on this one is stated in, each with one threshold."""
         return [self]
@@ -83,9 +91,9 @@ class RowLoss(ABC):
 
 
 class Curvature(NamedTuple):
-    """Each row's Hessian: `scale`·I, or `scale`·(diag(p) − ppᵀ) for `probabilities` p."""
+    """Each row's Hessian: diag(`scale`), or `scale`·(diag(p) − ppᵀ) for `probabilities` p."""
 
-    scale: Tensor  # (n_rows, 1), or a scalar for all rows
+    scale: Tensor  # (n_rows, 1), (n_rows, n_outputs), or one for all rows
     probabilities: Tensor | None = None  # (n_rows, n_outputs)
 
     def times(self, direction: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from skeverywhere._core.losses.base import (
     Curvature,
@@ -29,6 +30,9 @@ class SquaredError(SmoothLoss):
 
     def on_side(self, side: str) -> SmoothLoss:
         return HuberError(math.inf, side)
+
+    def on_target(self, output: int) -> SmoothLoss:
+        return SquaredTargetError(output)
 
     def residual(self, z: Tensor, target: Tensor) -> Tensor:
         return z - target
@@ -62,6 +66,51 @@ class LogitDistance(SquaredError):
     def residual(self, z: Tensor, target: Tensor) -> Tensor:
         r = z - target
         return r - r.mean(dim=1, keepdim=True)
+
+
+def _only(output: int, like: Tensor) -> Tensor:
+    """Return a row that is 1 at one output, and 0 at the others."""
+    return torch.eye(like.shape[1], dtype=like.dtype, device=like.device)[output : output + 1]
+
+
+@dataclass(frozen=True)
+class SquaredTargetError(SquaredError):
+    """ℓ = r² of one target among several."""
+
+    output: int
+
+    quadratic = False
+
+    def residual(self, z: Tensor, target: Tensor) -> Tensor:
+        return (z - target) * _only(self.output, z)
+
+    def expand(self, z: Tensor, target: Tensor) -> Expansion:
+        return super().expand(z, target)._replace(curvature=Curvature(2 * _only(self.output, z)))
+
+    def fenchel_gap(self, z: Tensor, target: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        return super().fenchel_gap(z, target, change * _only(self.output, z))
+
+    def straightened(self, tolerance: Tensor, target: Tensor) -> Straightened:
+        return Straightened(
+            AbsoluteTargetError(self.output, target.shape[1]), tolerance, 2 * tolerance
+        )
+
+
+@dataclass(frozen=True)
+class AbsoluteTargetError(PolyhedralLoss):
+    """ℓ = |r| of one target among several."""
+
+    output: int
+    n_outputs: int = 2
+
+    of_residual = True
+
+    def linear(self, z: Tensor, target: Tensor) -> Tensor:
+        return AbsoluteError().linear(z[:, self.output, None], target)
+
+    def slope(self, mixture: Tensor, target: Tensor) -> Tensor:
+        padding = self.output, self.n_outputs - self.output - 1
+        return pad(AbsoluteError().slope(mixture, target), padding)
 
 
 class Sided(RowLoss):

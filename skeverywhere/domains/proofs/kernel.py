@@ -84,16 +84,20 @@ class KernelBound:
             landmarks, self.origin = landmarks.toarray(), np.zeros(landmarks.shape[1])
         else:
             self.origin = landmarks.mean(axis=0)
-        self.scale = math.sqrt(2 * features.similarity.parameters["gamma"])
+        self.scale = np.full(
+            len(self.origin), math.sqrt(2 * features.similarity.parameters["gamma"])
+        )
+        self.scale /= features.similarity.units
         landmarks = (landmarks - self.origin) * self.scale
-        nodes = (operator.nodes - self.origin[operator.fixed]) * self.scale
+        nodes = (operator.nodes - self.origin[operator.fixed]) * self.scale[operator.fixed]
         self.extent = _length(landmarks).max() + _length(nodes).max()
         self.n_sums = sum(features.normalization.shape) + len(claim.weights) + 500
-        weights = features.normalization @ (claim.weights @ function.coef)
-        sizes = abs(features.normalization) @ (abs(claim.weights) @ abs(function.coef))
+        expansion, line = np.hsplit(function.coef, features.normalization.shape[1:])
+        weights = features.normalization @ (claim.weights @ expansion)
+        sizes = abs(features.normalization) @ (abs(claim.weights) @ abs(expansion))
 
         self.order = int(operator.orders.sum())
-        coef = operator.coef * self.scale**self.order
+        coef = operator.coef * np.prod(self.scale**operator.orders)
         self.constant = 0.0
         if claim.order == 0:
             rounding = (len(claim.weights) + 4) * EPS * abs(claim.weights) @ abs(function.intercept)
@@ -101,7 +105,12 @@ class KernelBound:
         if len(operator.fixed):
             rounding = self._rounding(self.extent)
             norm = _norm(landmarks, weights, rounding) + rounding * sizes.sum()
-            self.constant = abs(coef).sum() * norm * self.scale * operator.node_error.sum()
+            self.constant = (
+                abs(coef).sum() * norm * (self.scale[operator.fixed] @ operator.node_error)
+            )
+        self.slopes, self.slope_errors = np.zeros((2, len(self.origin)))
+        if features.trend is not None:
+            self._add_line(line / features.trend, claim, operator)
 
         # The kernel is a product over the inputs, so those that are fixed join the weights.
         factors = _kernel(landmarks[:, operator.fixed], nodes)
@@ -123,28 +132,47 @@ class KernelBound:
         powers = self.series.powers(self.landmarks[:, self.is_expanded])
         self.moments = powers * self.weights / _factorials(self.series.exponents)[:, None]
 
+    def _add_line(self, coef: np.ndarray, claim: Claim, operator: Operator) -> None:
+        """Keep the line's slopes for a bound on values. A derivative of it is a constant."""
+        slopes, errors = claim.weights @ coef, self.n_sums * EPS * abs(claim.weights) @ abs(coef)
+        if claim.order == 0:
+            self.slopes, self.slope_errors = slopes, errors
+        elif len(fixed := operator.fixed):
+            steps = operator.nodes - operator.nodes[0]
+            noise = abs(steps) @ errors[fixed] + abs(slopes[fixed]) @ operator.node_error
+            self.constant += operator.coef @ steps @ slopes[fixed] + abs(operator.coef) @ noise
+        elif claim.order == 1:
+            factors = operator.coef * operator.orders
+            self.constant += factors @ slopes + abs(factors) @ errors
+
     def values(self, points: np.ndarray) -> np.ndarray:
+        line = points @ self.slopes
         points = ((points - self.origin) * self.scale)[:, self.free]
         kernel = _kernel(points, self.landmarks)
         for i in np.flatnonzero(self.orders):
             gaps = self.landmarks[:, i] - points[:, i, None]
             kernel *= gaps if self.order == 1 else gaps**2 - 1
-        return kernel @ self.weights + self.constant
+        return kernel @ self.weights + line + self.constant
 
     def upper(self, center: np.ndarray, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        line = center @ self.slopes + (abs(center) + radius) @ self.slope_errors
+        slopes = (self.slopes / self.scale)[self.free]
         center = ((center - self.origin) * self.scale)[:, self.free]
-        radius = radius[:, self.free] * self.scale
+        radius = (radius * self.scale)[:, self.free]
         radius += 4 * EPS * (radius + abs(center))
         kernel = _kernel(self.landmarks, center)
         inside, outside = radius[:, self.is_expanded], radius[:, ~self.is_expanded]
         coef = self._expand(self.moments @ kernel, center[:, self.is_expanded])
-        upper, blame = self.model.upper(coef[self.raised] * self.multiples, inside)
+        coef = coef[self.raised] * self.multiples
+        coef[self.model.degrees == 1] += slopes[self.is_expanded, None]
+        upper, blame = self.model.upper(coef, inside)
+        upper += line + outside @ abs(slopes[~self.is_expanded])
 
         n = self.degree + 1 - self.order
         remainder = self._largest(self.degree + 1) * _length(inside) ** n / math.factorial(n)
         upper += remainder + self._largest(self.order + 1) * _length(outside)
         looseness = np.zeros((len(center), len(self.origin)))
-        looseness[:, self.free] = self._largest(self.order + 1) * radius
+        looseness[:, self.free] = (self._largest(self.order + 1) + abs(slopes)) * radius
         shares = inside**2 / np.maximum(_length(inside)[:, None] ** 2, np.finfo(float).tiny)
         looseness[:, self.free[self.is_expanded]] = blame + n * remainder[:, None] * shares
 

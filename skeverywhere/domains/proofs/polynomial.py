@@ -123,7 +123,8 @@ def bound(function: LinearFunction, claim: Claim, operator: Operator) -> Polynom
     features = function.features
     assert isinstance(features, ChebyshevFeatures)
     exponents = features.exponents
-    coef, size = claim.weights @ function.coef, abs(claim.weights) @ abs(function.coef)
+    terms, sizes = features.series(function.coef)
+    coef, size = claim.weights @ terms, abs(claim.weights) @ sizes
     if exponents[0].any():
         exponents = np.insert(exponents, 0, 0, axis=0)
         coef, size = np.append(0.0, coef), np.append(0.0, size)

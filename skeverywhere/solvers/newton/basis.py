@@ -21,6 +21,7 @@ from torch.nn.functional import pad
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
+from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import CPU, Rows, blocks
 from skeverywhere.models.moments import column_means, column_moments
 from skeverywhere.solvers.newton.settings import NewtonSettings
@@ -48,7 +49,8 @@ class Basis:
     transform: Tensor  # T, or its diagonal.
     inverse: Tensor  # A left inverse of T, or its diagonal.
     intercept: bool
-    ridge: float  # T whitens the rows' Gram matrix plus ridge times the identity.
+    ridge: float  # T whitens the rows' Gram matrix plus ridge·diag(penalty_scale)².
+    penalty_scale: Tensor
     faithful: bool = True  # False if directions that may matter were lost in rounding.
     is_tame: bool = False  # So well conditioned that T may follow a product with the raw rows.
     offset: Tensor | float = 0.0  # The solver's outputs and targets are the user's less this.
@@ -108,12 +110,12 @@ class Basis:
 
     @cached_property
     def coefficients(self) -> Tensor:
-        """T, padded with zeros so that it applies to the whole of θ."""
-        return pad(self.transform, (0, int(self.intercept)))
+        """The map from the whole of θ to the weights as the penalty scales them."""
+        return pad((self.transform.t() * self.penalty_scale).t(), (0, int(self.intercept)))
 
     @cached_property
     def norm_matrix(self) -> Tensor:
-        """M, or its diagonal, such that θᵀMθ = ‖coef‖²."""
+        """M, or its diagonal, such that θᵀMθ = ‖penalty_scale·coef‖²."""
         T = self.coefficients
         return T.T @ T if self.whitened else T.square()
 
@@ -129,14 +131,12 @@ class Basis:
         return EPS * (self.deviation @ reach + theta[self.rank :].abs().sum(dim=0)).max().item()
 
 
-def fit_basis(
-    views: list[View], ridge: float, intercept: bool, group: Group, settings: NewtonSettings
-) -> Basis:
-    """Whiten SᵀS + ridge·I, where S stacks the views' weighted rows, or else scale its diagonal.
+def fit_basis(views: list[View], ridge: float, problem: Problem, settings: NewtonSettings) -> Basis:
+    """Whiten SᵀS plus the ridge, where S stacks the views' weighted rows, or scale its diagonal.
 
     The first view holds the training rows.
     """
-    train = views[0]
+    train, intercept, group = views[0], problem.intercept, problem.group
     n_columns = train.rows.data.shape[1]
     n_rows = group.total(sum(len(view.rows) for view in views))
     is_sparse = any(group.gather(any(sparse.issparse(view.rows.data) for view in views)))
@@ -148,23 +148,32 @@ def fit_basis(
     else:
         mean = torch.zeros(n_columns, dtype=torch.float64)
 
-    stack = _Stack(views, mean, ridge, intercept, group, settings)
+    stack = _Stack(
+        views, mean, ridge, penalty_scale(problem, n_columns), intercept, group, settings
+    )
     is_wide = n_columns > max(n_rows, settings.fewest_wide_columns)
     if is_wide and n_rows <= settings.most_spanning_rows and not is_sparse and group.size == 1:
         basis = stack.span_rows()
     else:
         basis = stack.whiten() if whitenable else stack.scale_columns()
-    if ridge == 0:
+    if ridge == 0 or problem.penalty_scale is not None:
         _refuse_underflow(train.rows, basis.deviation, mean, group)
     return group.broadcast(basis)
 
 
+def penalty_scale(problem: Problem, n_columns: int) -> Tensor:
+    scale = problem.penalty_scale
+    return torch.ones(n_columns, dtype=torch.float64) if scale is None else torch.tensor(scale)
+
+
 def whitening(
-    views: list[View], center: Tensor, ridge: float, group: Group
+    views: list[View], center: Tensor, ridge: float, problem: Problem
 ) -> tuple[Tensor, Tensor]:
     """Return T and its left inverse for a first-order solver, which only scales sparse rows."""
-    settings = NewtonSettings()
-    stack = _Stack(views, center, ridge, False, group, settings)
+    settings, group = NewtonSettings(), problem.group
+    stack = _Stack(
+        views, center, ridge, penalty_scale(problem, len(center)), False, group, settings
+    )
     is_sparse = any(sparse.issparse(view.rows.data) for view in views)
     if is_sparse or len(center) > settings.most_whitened_columns:
         basis = stack.scale_columns()
@@ -201,6 +210,7 @@ class _Stack(NamedTuple):
     views: list[View]
     mean: Tensor
     ridge: float
+    penalty_scale: Tensor
     intercept: bool
     group: Group
     settings: NewtonSettings
@@ -214,10 +224,11 @@ class _Stack(NamedTuple):
                 yield (rows.take(block, CPU) - center).mul_(root), constant * root
 
     def _basis(self, deviation: Tensor, transform: Tensor, inverse: Tensor) -> Basis:
-        return Basis(self.mean, deviation, transform, inverse, self.intercept, self.ridge)
+        penalty = self.ridge, self.penalty_scale
+        return Basis(self.mean, deviation, transform, inverse, self.intercept, *penalty)
 
     def column_scale(self, deviation: Tensor) -> Tensor:
-        squares = deviation.square().numpy() + self.ridge
+        squares = (deviation.square() + self.ridge * self.penalty_scale.square()).numpy()
         if not np.isfinite(squares).all():
             raise ValueError("X has values too large to square in float64. Scale the columns.")
         return torch.from_numpy(np.where(squares > 0, squares, np.inf) ** -0.5)
@@ -238,7 +249,7 @@ class _Stack(NamedTuple):
         gram = self.group.sum(gram)
         deviation = gram.diagonal().sqrt()
         scale = self.column_scale(deviation)
-        gram.diagonal().add_(self.ridge)
+        gram.diagonal().add_(self.penalty_scale.square(), alpha=self.ridge)
         gram.mul_(scale).mul_(scale.unsqueeze(1))
         factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
         if not failed:
@@ -269,14 +280,14 @@ class _Stack(NamedTuple):
         scale = self.column_scale(deviation)
         # A penalty fixes the metric in which the solution lies in the span, so columns cannot be
         # scaled one by one. Those of like size are spanned together, or the large would hide them.
-        bands = torch.zeros_like(scale)
+        bands, sizes = torch.zeros_like(scale), scale * self.penalty_scale
         if self.ridge:
-            bands = (scale / scale.min()).log10().div(self.settings.band_decades).floor()
+            bands = (sizes / sizes.min()).log10().div(self.settings.band_decades).floor()
         frames = []
         for band in bands.unique():
             columns = (bands == band).nonzero().ravel()
             if self.ridge:
-                scale[columns] = scale[columns].min()
+                scale[columns] = sizes[columns].min() / self.penalty_scale[columns]
             span = torch.linalg.qr(stacked[:, columns].mul_(scale[columns]).T).Q
             frames.append(span.new_zeros(len(scale), span.shape[1]).index_copy_(0, columns, span))
         del stacked
@@ -291,7 +302,8 @@ class _Stack(NamedTuple):
         for block, root in self._blocks():
             block = torch.cat([root[:, :n_ones], block @ directions], dim=1)
             factor = torch.linalg.qr(torch.cat([factor, block]), mode="r").R
-        penalty = torch.linalg.qr(math.sqrt(self.ridge) * directions, mode="r").R
+        roots = math.sqrt(self.ridge) * self.penalty_scale
+        penalty = torch.linalg.qr(apply(roots, directions), mode="r").R
         stacked = torch.cat([*self.group.gather(factor), pad(penalty, (n_ones, 0))])
         factor = torch.linalg.qr(stacked, mode="r").R[n_ones:, n_ones:]
         _, singular, right = torch.linalg.svd(factor, full_matrices=False)

@@ -18,7 +18,7 @@ from skeverywhere._core.sample import equal_weights
 from skeverywhere.models.linear import FeatureMap, LinearFunction, featurize
 from skeverywhere.models.moments import column_moments
 from skeverywhere.solvers.newton.active_set import PathPoint
-from skeverywhere.solvers.newton.basis import View, fit_basis, mean_squares
+from skeverywhere.solvers.newton.basis import View, fit_basis, mean_squares, penalty_scale
 from skeverywhere.solvers.newton.conjugate_gradients import IterativeSystem
 from skeverywhere.solvers.newton.design import Design, combine, make_design
 from skeverywhere.solvers.newton.envelopes import PolyhedralEnvelope, SmoothEnvelope
@@ -61,10 +61,11 @@ class Cache:
         weight = problem.weight.clamp(min=lightest) if floored else problem.weight
         self._train, train = View(self._encode(problem.train), weight), ((1.0, problem.train),)
         self._ridge = problem.alpha / (2 * self._scales.curvature)
+        self._ridges = self._ridge * penalty_scale(problem, self._train.rows.data.shape[1]).square()
         used = dict.fromkeys(term.inputs for term in problem.terms.values())
         views = {train: (self._train, 1.0)} | {k: self._view(k) for k in used if k != train}
         resolved = [view for view, _ in views.values()]
-        basis = fit_basis(resolved, self._ridge, problem.intercept, self._group, settings)
+        basis = fit_basis(resolved, self._ridge, problem, settings)
         is_far = self._scales.size > settings.largest_offset * task.spread
         if problem.intercept and is_far and task.outputs_are_predictions:
             basis = replace(basis, offset=torch.tensor(task.baseline))
@@ -91,7 +92,7 @@ class Cache:
         if constant:
             return view, 1.0
         steps = mean_squares(view, torch.zeros(()), self._group)
-        ratios = (steps / (self._variances + self._ridge)).nan_to_num(0.0).clamp(max=1)
+        ratios = (steps / (self._variances + self._ridges)).nan_to_num(0.0).clamp(max=1)
         squared_gain = ratios.max().item() or 1.0
         return view._replace(weight=view.weight / squared_gain), squared_gain**0.5
 

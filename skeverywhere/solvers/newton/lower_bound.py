@@ -114,13 +114,14 @@ def _cost_in_stated_columns(
     assert isinstance(program.penalty, Penalty)
     alpha, (mean, deviation) = program.penalty.alpha, basis.moments
     coef = apply(basis.transform, theta[: basis.rank]).numpy(force=True)
-    residual = np.linalg.norm(gradient.numpy()[:-1] + alpha * coef, axis=1)
+    scale = basis.penalty_scale.numpy(force=True)
+    residual = np.linalg.norm(gradient.numpy()[:-1] + alpha * scale[:, None] ** 2 * coef, axis=1)
     # Only a whitened basis has shown that no direction is weak enough to hide in `allowed`.
     rounding = program.settings.largest_raw_residual * deviation + 16 * EPS * np.abs(mean)
     rounding *= total_slope
     if basis.whitened:
-        rounding += allowed * np.sqrt(deviation**2 + basis.ridge)
-    excess = residual[~(residual <= rounding)]
+        rounding += allowed * np.sqrt(deviation**2 + basis.ridge * scale**2)
+    excess = (residual / scale)[~(residual <= rounding)]
     return (excess @ excess / (2 * alpha) if alpha else math.inf) if len(excess) else 0.0
 
 

@@ -76,7 +76,8 @@ class Penalty(NamedTuple):
         """Return the change of the weights that adds this to their part of the gradient."""
         inverse, rank = self.basis.inverse, self.basis.rank
         change = torch.zeros_like(gradient)
-        change[:rank] = apply(inverse, apply(inverse.t(), gradient[:rank])) / self.alpha
+        stiffness = self.alpha * self.basis.penalty_scale.square().unsqueeze(1)
+        change[:rank] = apply(inverse, apply(inverse.t(), gradient[:rank]) / stiffness)
         return change
 
     def _pull_back(self, coef: Tensor) -> Tensor:

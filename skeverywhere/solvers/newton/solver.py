@@ -22,8 +22,9 @@ from skeverywhere._core.problem import (
     output_cache,
 )
 from skeverywhere.models.base import Model
-from skeverywhere.models.linear import Linear, LinearFunction
+from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
 from skeverywhere.solvers.base import Settings, Solver
+from skeverywhere.solvers.newton import targets
 from skeverywhere.solvers.newton.active_set import active_set_start
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Outcome, minimize
 from skeverywhere.solvers.newton.cache import Cache
@@ -76,12 +77,29 @@ class Newton(Solver):
     def _solve(
         self, problem: Problem, model: Model, start: Solution | None, settings: Settings
     ) -> Solution:
+        if parts := targets.split(problem):
+            return self._solve_apart(parts, _fixed(model, problem, settings), start, settings)
         if start is not None and isinstance(start.cache, Cache):
             return _solve_in(start.cache.covering(problem), problem, start, settings)
         return _solve_in(self._cache(problem, model, settings), problem, start, settings)
 
+    def _solve_apart(
+        self, parts: list[Problem], model: Model, start: Solution | None, settings: Settings
+    ) -> Solution:
+        # One target's model is of no use to a callback.
+        quiet = replace(settings, report=lambda record, done, _=None: settings.report(record, done))
+        pairs = zip(parts, targets.starts(start, len(parts)), strict=True)
+        try:
+            return targets.joined([self._solve(part, model, at, quiet) for part, at in pairs])
+        except Infeasible as first:  # A later target may need a larger factor.
+            worst = targets.hardest([self._examine(part, model, settings) for part in parts])
+            raise Infeasible(worst.conflict or first.conflict) from None
+
     @torch.inference_mode()
     def _examine(self, problem: Problem, model: Model, settings: Settings) -> Feasibility:
+        if parts := targets.split(problem):
+            model = _fixed(model, problem, settings)
+            return targets.hardest([self._examine(part, model, settings) for part in parts])
         problem = replace(problem, alpha=0.0)
         with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
             cache = self._cache(problem, model, settings)
@@ -91,6 +109,11 @@ class Newton(Solver):
         assert isinstance(model, Linear)
         features = model._fit_features(problem, settings.seed)
         return Cache(problem, features, settings.device, self.settings)
+
+
+def _fixed(model: Model, problem: Problem, settings: Settings) -> FixedFeatures:
+    assert isinstance(model, Linear)
+    return FixedFeatures(model._fit_features(problem, settings.seed))
 
 
 def _solve_in(

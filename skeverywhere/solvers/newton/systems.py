@@ -53,6 +53,9 @@ def smooth_hessian(
 ) -> Tensor:
     """Return Σ curvature ⊗ row·rowᵀ, over all rows or over those that `curvature` is given for."""
     size, scale, p = design.size, curvature.scale, curvature.probabilities
+    if scale.shape[1] > 1:  # Each output has a curvature of its own.
+        columns = map(Curvature, scale.split(1, dim=1))
+        return torch.block_diag(*(smooth_hessian(design, each, 1, index) for each in columns))
     width = size if p is None else n_outputs * size
     hessian = scale.new_zeros(width, width)
     for block in blocks(scale.shape[0], width // 2):

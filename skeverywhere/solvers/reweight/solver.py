@@ -196,6 +196,11 @@ def _term_objection(key: Key, term: Term, problem: Problem) -> str | None:
         return f"a scikit-learn model minimises only its own loss; drop objective=, or {instead}"
     if not term.constrained:
         return None
+    if term.loss.output is not None:
+        return (
+            "a sample weight cannot tell a row's targets apart; for a tolerance on each, use "
+            f"MultiOutputRegressor, or {instead}"
+        )
     if len(term.inputs) > 1:
         return (
             f"constraint {key[0]!r} compares two predictions, which no sample weight can express; "

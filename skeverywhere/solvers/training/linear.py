@@ -15,7 +15,7 @@ from skeverywhere._core.sample import equal_weights
 from skeverywhere.models.linear import Linear, LinearFunction, featurize
 from skeverywhere.models.moments import column_means
 from skeverywhere.solvers.base import Settings
-from skeverywhere.solvers.newton.basis import View, apply, whitening
+from skeverywhere.solvers.newton.basis import View, apply, penalty_scale, whitening
 from skeverywhere.solvers.training.batches import Batch, Feed, feed
 from skeverywhere.solvers.training.trainable import Trainable
 
@@ -53,7 +53,7 @@ class TrainableLinear(Trainable):
         views = [View(rows, weight / len(weights)) for rows, weight in weights.items()]
         mean = torch.from_numpy(column_means(train, problem.weight, group))
         self._center, self._baseline = mean * problem.intercept, baseline * problem.intercept
-        self._transform, inverse = whitening(views, self._center, self._ridge, group)
+        self._transform, inverse = whitening(views, self._center, self._ridge, problem)
 
         slopes = mean.new_zeros(len(inverse), task.n_outputs)
         offset = torch.zeros_like(baseline)
@@ -74,6 +74,7 @@ class TrainableLinear(Trainable):
         for parameter in self.parameters:
             parameter.requires_grad_()
         self._resident = [self.send(t) for t in (self._transform, self._center, self._baseline)]
+        self._penalized = self.send((self._transform.t() * penalty_scale(problem, len(mean))).t())
         width = train.data.nnz // len(train) if sparse.issparse(train.data) else len(mean)
         self.chunk_size = max(2**22 // max(width, task.n_outputs, 16), 1)
 
@@ -102,14 +103,13 @@ class TrainableLinear(Trainable):
         return outputs
 
     def _penalty(self) -> float:
-        coef = apply(self._resident[0], self._slopes.detach())
+        coef = apply(self._penalized, self._slopes.detach())
         return self._ridge / 2 * coef.square().sum().item()
 
     def add_penalty_gradient(self) -> None:
         if self._slopes.grad is not None:
-            transform = self._resident[0]
-            coef = apply(transform, self._slopes.detach())
-            self._slopes.grad.add_(apply(transform.t(), coef), alpha=self._ridge)
+            coef = apply(self._penalized, self._slopes.detach())
+            self._slopes.grad.add_(apply(self._penalized.t(), coef), alpha=self._ridge)
 
     def export(self) -> LinearFunction:
         slopes, offset = (p.detach().cpu().double() for p in (self._slopes, self._offset))

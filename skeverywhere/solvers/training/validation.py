@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -94,16 +93,27 @@ def given_rows(problem: Problem, X: Any, y: Any, criterion: str) -> Problem:
     task, bound = problem.task, problem.terms[BOUND]
     sample, terms = Sample.of(X, y, task, problem.encode, problem.group), {}
     if criterion == "objective" and bound.constrained and not bound.hard:
-        assert bound.tolerance is not None
-        if bound.tolerance.min() < bound.tolerance.max():
-            raise ValueError(
-                "With a tolerance per row, criterion='objective' needs a fraction as validation. "
-                "For rows of your own, pass criterion='loss'."
-            )
-        term = partial(sample.term, tolerance=bound.tolerance[0].item(), gamma=bound.gamma)
-        terms = {key: term(side.loss) for key, side in problem.error_bound.items()}
+        for key, side in problem.error_bound.items():
+            tolerance = _carried_over(side, problem, task.encode(sample.targets))
+            terms[key] = sample.term(side.loss, tolerance=tolerance, gamma=bound.gamma)
     y = task.encode(sample.targets)
     return replace(problem, terms=terms, train=sample.rows, y=y, weight=sample.weight)
+
+
+def _carried_over(bound: Term, problem: Problem, y: np.ndarray) -> np.ndarray:
+    """Return the tolerance of other rows, given that it depends on the class at most."""
+    assert bound.tolerance is not None
+    classifies, tolerance = problem.task.is_classification, bound.tolerance.numpy()
+    own, other = (t if classifies else np.zeros(len(t), dtype=int) for t in (problem.y, y))
+    by_class = np.full(len(problem.task.labels) or 1, np.inf)
+    by_class[own] = tolerance
+    if (by_class[own] != tolerance).any():
+        raise ValueError(
+            "With a tolerance per row, criterion='objective' needs a fraction as validation. "
+            "For rows of your own, pass criterion='loss'."
+        )
+    # Another rank may hold the only rows of a class.
+    return np.min(problem.group.gather(by_class), axis=0)[other]
 
 
 class EarlyStopping:
