@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
-.PHONY: demo test lint doc smoke clean
+.PHONY: demo test test-floors lint doc smoke clean
 
 demo: .venv/has-inspect
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-test
 	$(ONE_THREAD) $(BIN)/python -m pytest -n 2
+
+# The tests again, with the oldest version that pyproject.toml allows of each dependency.
+test-floors: .venv-floors/has-test
+	$(ONE_THREAD) .venv-floors/bin/python -m pytest -n 2
 
 lint: .venv/has-lint .venv/has-inspect
 	$(BIN)/ruff check .
@@ -38,4 +42,11 @@ $(BIN)/python:
 .venv/has-%: pyproject.toml .ci/constraints.txt | $(BIN)/python
 	@echo "Installing the package and its '$*' extra into .venv. The first time takes a few minutes."
 	@$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --editable ".[$*]"
+	@touch $@
+
+.venv-floors/has-test: pyproject.toml
+	@echo "Installing the oldest supported versions into .venv-floors. On Linux they take 7 GB."
+	$(PYTHON) -m venv .venv-floors
+	grep -oE '[a-z][a-z-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable ".[test]"
 	@touch $@
