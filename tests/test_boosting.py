@@ -1,7 +1,9 @@
 """Boosted trees: against LightGBM's own fits, and against predictions measured here."""
 
+import os
 import pickle
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -327,6 +329,69 @@ def test_raw_frames_and_tree_shap():
     assert not hasattr(sk.PointwiseConstrainedRegressor().fit(X, Y), "feature_importances_")
 
 
+@pytest.mark.parametrize("preprocessor", [None, MinMaxScaler()])
+def test_a_missing_value_that_training_lacked_counts_as_the_median(preprocessor):
+    rows, constraints = X[:299] + 20, {"up": sk.Increasing(2), "in": sk.Bounded(8, 20)}
+    model = regressor(constraints=constraints, preprocessor=preprocessor).fit(rows, Y[:299])
+    gaps, typical = (np.where(np.arange(5) == 3, v, rows) for v in (np.nan, np.median(rows[:, 3])))
+    found = pickle.loads(pickle.dumps(model)).predict(gaps)
+    assert (found == model.predict(typical)).all()
+    assert 8 <= found.min() < found.max() <= 20
+    assert (model.predict(sk.Shift(2, 0.1)(gaps)) >= found).all()
+
+
+@pytest.mark.parametrize(("third", "expected"), [(None, 5), ("mid", 0.5)])
+def test_a_new_label_of_an_ordered_column_counts_as_missing(third, expected):
+    grades = pd.Categorical(["low", "high", third] * 100, ["low", "mid", "high"], ordered=True)
+    model = regressor().fit(pd.DataFrame({"c": grades}), [0, 1, expected] * 100)
+    found = model.predict(pd.DataFrame({"c": ["new", None]}))
+    assert found == pytest.approx([expected, expected], abs=0.01)
+
+
+def test_any_character_may_be_in_a_name():
+    names = [f"a{chr(code)}b" for code in [*range(161), 0x2028, 0x1F600]]
+    names = pd.Index([*names, "", "\\", "Tree=0", "x" * 1000], dtype=object)
+    rows = pd.DataFrame(np.random.default_rng(0).random((50, len(names))), columns=names)
+    model = regressor(constraints={"up": sk.Increasing("\\")}).fit(rows, rows["\\"])
+    assert model.certificate_.verdicts["up"].status == "proved"
+    assert (pickle.loads(pickle.dumps(model)).predict(rows) == model.predict(rows)).all()
+
+
+COUNT_THREADS = """
+import os, pickle, sys
+import numpy as np, torch, skeverywhere as sk
+torch.set_num_threads(1)
+X = np.random.default_rng(0).random((3000, 5))
+stored = sys.stdin.buffer.read()
+import lightgbm  # Before the platform changes, so that it finds this one's library.
+lightgbm.basic._LIB.omp_set_num_threads(4)
+before, sys.platform = len(os.listdir("/proc/self/task")), "darwin"
+pickle.loads(stored).predict(X)
+sk.PointwiseConstrainedRegressor(None, model=sk.Boosting(3)).fit(X, X[:, 0]).predict(X)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_on_macos_lightgbm_starts_no_threads():
+    result = subprocess.run(
+        [sys.executable, "-c", COUNT_THREADS],
+        input=pickle.dumps(regressor().fit(X, Y)),
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+    )
+    assert result.stdout.split() == [b"0"], result.stderr.decode()
+
+
+def test_a_missing_openmp_runtime_names_its_remedy(monkeypatch, tmp_path):
+    (tmp_path / "lightgbm.py").write_text("raise OSError('Library not loaded: libomp.dylib')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lightgbm")
+    with pytest.raises(ImportError, match="brew install libomp"):
+        regressor().fit(X, Y)
+
+
 def test_a_pickle_keeps_predictions_and_proofs():
     rows, y = frame()
     rows["band"] = pd.cut(rows["age, years"], 3)  # LightGBM cannot store intervals.
@@ -338,7 +403,7 @@ def test_a_pickle_keeps_predictions_and_proofs():
     assert sk.verify(pickle.loads(stored), constraints["up"]).status == "proved"
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(2.0**-27, 0), (2.0**40, 0), (1, 1e9)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-36, 0), (2.0**-27, 0), (1e30, 0), (1, 1e9)])
 def test_units_do_not_matter(scale, offset):
     expected = regressor(2.0).fit(X, Y).predict(X)
     model = regressor(2.0 * scale).fit(X * scale + offset, Y * scale + offset)

@@ -110,6 +110,37 @@ def test_weights_count_as_copies(make):
     assert_allclose(weighted.model_.coef, copied.model_.coef, atol=1e-5)
 
 
+@pytest.mark.parametrize("unit", [1, 1e-3])
+def test_a_table_of_frequencies_counts_as_its_rows(unit):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"a": rng.choice(list("wxyz"), 3000), "b": rng.integers(3, size=3000)})
+    rows["y"] = rng.random(3000) < 0.2 + 0.1 * rows.b + 0.2 * (rows.a == "x")
+    table = rows.value_counts().reset_index()
+    X = table[["a", "b"]]
+    tallied = classifier().fit(X, table.y, sample_weight=unit * table["count"])
+    listed = classifier().fit(rows[["a", "b"]], rows.y)
+    assert_allclose(tallied.predict_proba(X), listed.predict_proba(X), atol=1e-6)
+
+
+def test_whole_days_of_exposure_are_not_copies():
+    rng, X = np.random.default_rng(0), waves()[0]
+    days = rng.integers(1, 366, len(X))
+    rate = rng.poisson(0.02 * days * np.exp(X[:, 0])) / days
+    whole, measured = (
+        regressor("poisson").fit(X, rate, sample_weight=weight).predict(X)
+        for weight in (days, days + 1e-6 * rng.random(len(X)))
+    )
+    assert_allclose(whole, measured, rtol=1e-4)
+    assert np.std(np.log(whole) - X[:, 0]) < np.std(X[:, 0]) / 3
+
+
+def test_too_many_labels_are_refused():
+    names = [f"shop {a}{b}" for a in "abc" for b in range(1000)]
+    X = pd.DataFrame({"size": np.arange(9000), "shop": pd.Categorical(names * 3)})
+    with pytest.raises(ValueError, match=r"'shop' has 3,000.*TargetEncoder"):
+        regressor().fit(X, X["size"])
+
+
 @pytest.mark.parametrize("make", [regressor, classifier])
 def test_the_pair_that_interacts_is_picked(make):
     rng = np.random.default_rng(0)

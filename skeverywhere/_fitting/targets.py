@@ -14,7 +14,7 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.deviance import Deviance
 from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss
-from skeverywhere._core.losses.residual import PinballLoss
+from skeverywhere._core.robust import Tails, quantile, tails_of
 from skeverywhere._core.rows import (
     DenseRows,
     Table,
@@ -27,6 +27,7 @@ from skeverywhere._core.tasks import Classification, Regression, Task
 from skeverywhere.models.moments import column_moments
 
 LARGEST_TARGET = 1e50
+FENCE = 10.0  # Times the distance that holds the bulk of the targets: 16 normal deviations.
 MOST_LOGITS = 2**27  # Rows times classes: 1 GiB, of which a solver holds about ten.
 
 
@@ -48,13 +49,15 @@ class RealTargets(NamedTuple):
             )
         if weight.any() and not weight.all():  # Rows of weight zero must not even change rounding.
             y, weight = y[weight.numpy() > 0], weight[weight > 0]
-        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
         takes_several = self.loss.quadratic or isinstance(self.loss, CallableLoss)
-        if len(mean) > 1 and not (takes_several and self.side == "both"):
+        if y.size > len(y) and not (takes_several and self.side == "both"):
             raise ValueError(
-                f"y has {len(mean)} columns. Several targets need loss='squared_error' or a "
+                f"y has {y.shape[1]} columns. Several targets need loss='squared_error' or a "
                 "callable, and side='both'. Otherwise use MultiOutputRegressor."
             )
+        if tails := tails_of(self.loss):
+            y, center = _fenced(y.ravel(), weight.numpy(), tails, group)
+        mean, variance = column_moments(DenseRows(y.reshape(len(y), -1)), weight, group)
         spread = math.sqrt(variance.mean()) or float(np.abs(mean).max()) or 1.0
         task = Regression(
             self.loss, mean, spread, spreads=np.sqrt(variance) if mean[1:].size else None
@@ -63,8 +66,8 @@ class RealTargets(NamedTuple):
             task = _in_logs(
                 self.loss, group.total(float(weight.numpy() @ y.ravel())), variance.item()
             )
-        elif isinstance(self.loss, PinballLoss):
-            task = replace(task, baseline=_quantile(y, self.loss.level, weight.numpy(), group))
+        elif tails:  # Huber's best constant is within delta of the median.
+            task = replace(task, baseline=mean.clip(center - tails.delta, center + tails.delta))
         return task, task.loss if self.side == "both" else task.loss.on_side(self.side)
 
 
@@ -78,11 +81,16 @@ def _in_logs(loss: Deviance, mean: float, variance: float) -> Regression:
     return Regression(replace(loss, mean=mean), np.log([mean]), spread or 1.0)
 
 
-def _quantile(y: np.ndarray, level: float, weight: np.ndarray, group: Group) -> np.ndarray:
-    """Return the best constant, or over several ranks the mean of theirs."""
-    share = float(weight.sum())
-    own = np.quantile(y.ravel(), level, weights=weight, method="inverted_cdf") if share else 0.0
-    return np.array([group.total(share * float(own))])
+def _fenced(
+    y: np.ndarray, weight: np.ndarray, tails: Tails, group: Group
+) -> tuple[np.ndarray, float]:
+    """Return the targets with far ones drawn in, and the quantile that the loss aims at."""
+    every, weight = map(np.concatenate, zip(*group.gather((y, weight)), strict=True))
+    center = quantile(every, tails.level, weight)
+    # Targets that differ from it by rounding alone say nothing about the spread.
+    errors = np.where(np.isclose(every, center, rtol=1e-13, atol=0), 0.0, every - center)
+    fence = FENCE * tails.reach(errors, weight)
+    return y.clip(center - fence, center + fence), center
 
 
 class ClassTargets(NamedTuple):

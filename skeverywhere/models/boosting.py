@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.domain import Domain
+from skeverywhere._core.extras import require_lightgbm
 from skeverywhere._core.rows import Rows
 from skeverywhere.models.base import Model
 
@@ -17,16 +18,40 @@ if TYPE_CHECKING:
 MOST_LEAVES = 2**17  # LightGBM's limit.
 
 
+class TreeInputs(NamedTuple):
+    """From coordinates to what LightGBM reads rightly. The defaults change nothing."""
+
+    has_labels: np.ndarray | bool = False  # Their coordinate −1 is a new label, and so is missing.
+    fill: np.ndarray | float = math.nan  # For a NaN where the trees learned none, and would read 0.
+    unit: np.ndarray | float = 1.0  # A power of two, since LightGBM takes up to 1e-35 for zero.
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        is_missing = np.isnan(points) | ((points < 0) & self.has_labels)
+        return np.where(is_missing, self.fill, points) / self.unit
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class BoostedFunction:
     """The raw scores of a LightGBM booster, the starting constant included."""
 
     booster: "Booster"
     output_range: tuple[float, float] = (-math.inf, math.inf)  # Outputs are clipped to it.
+    inputs: TreeInputs = TreeInputs()  # noqa: RUF009
+    unit: float = 1.0  # Of the scores. It is 1 unless the targets are tiny.
 
     def outputs(self, rows: Rows) -> np.ndarray:
-        scores = np.reshape(self.booster.predict(rows.data, raw_score=True), (len(rows), -1))
-        return scores.clip(*self.output_range)
+        scores = self.booster.predict(self.inputs(rows.data), raw_score=True)
+        return (self.unit * np.reshape(scores, (len(rows), -1))).clip(*self.output_range)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # As text, so that LightGBM is imported safely before it loads the trees.
+        text = self.booster.model_to_string()
+        return vars(self) | {"booster": text, "inputs": self.inputs._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lightgbm, booster = require_lightgbm(), state["booster"]
+        booster = lightgbm.Booster(model_str=booster) if isinstance(booster, str) else booster
+        vars(self).update(state, booster=booster, inputs=TreeInputs(**state.get("inputs", {})))
 
     def squared_norm(self) -> float:
         return 0.0

@@ -17,6 +17,7 @@ from skeverywhere.models.spline.smoothing import choose_smoothing
 
 LARGEST_DEGREE = 5
 LARGEST_N_FEATURES = 5000
+MOST_LABELS = 1000  # Each is a dense feature, so the time grows with the square of their number.
 LARGEST_FEATURE_MATRIX = 2**29  # Entries: 4 GiB.
 PAIR_RANK = 5  # The smoothest features of a number that enter a pair which the user did not list.
 
@@ -26,7 +27,8 @@ class Spline(Linear):
 
     It reads raw columns. A number gets a curve, which is constant beyond the domain, and a label
     gets an effect that is shrunk towards the average. A missing value has an effect of its own if
-    the training rows have one. Otherwise it counts as average, as does a label that is new.
+    the training rows have one. Otherwise it counts as average, as does a label that is new. The
+    columns may have 1,000 labels in all.
 
     Parameters
     ----------
@@ -45,7 +47,8 @@ class Spline(Linear):
         The positive weight of the roughness against the mean loss. Roughness is the sum of the
         squared second differences of a curve's coefficients, with a little of the first, and of
         the squared effects of labels. "auto" gives each effect the weight that maximises the
-        marginal likelihood of the unconstrained fit. Neither depends on the target's units.
+        marginal likelihood of the unconstrained fit. Neither depends on the unit of the target or
+        of `sample_weight`.
 
     Examples
     --------
@@ -108,6 +111,7 @@ class Spline(Linear):
         if not problem.intercept:
             raise ValueError("Spline centres its effects, and so needs fit_intercept=True.")
         assert problem.domain is not None
+        _check_labels(problem.domain)
         weight = problem.weight.numpy()
         bases = tuple(
             CurveBasis.fit(axis, x, weight, self.n_knots, self.degree)
@@ -156,6 +160,17 @@ def _positions(group: Sequence[Any], domain: Domain) -> list[int]:
     if len(positions) < len(group):
         raise ValueError(f"The interaction {group!r} repeats a column.")
     return positions
+
+
+def _check_labels(domain: Domain) -> None:
+    counts = {axis.key: len(axis.labels or ()) for axis in domain.axes}
+    if (total := sum(counts.values())) > MOST_LABELS:
+        key = max(counts, key=counts.__getitem__)
+        raise ValueError(
+            f"Spline takes {MOST_LABELS:,} labels over all columns, and these have {total:,}, of "
+            f"which column {key!r} has {counts[key]:,}. Group its rare labels, pass a "
+            "preprocessor with a TargetEncoder for it, or use model='boosting'."
+        )
 
 
 def _affordable(features: SplineFeatures, problem: Problem) -> SplineFeatures:

@@ -1,8 +1,9 @@
 """The choice of each effect's penalty, by the marginal likelihood of the unconstrained fit.
 
 The fixed point is that of MacKay and of Fellner and Schall. Classes are fitted one against the
-rest, by reweighted least squares, and so is a log mean, with its dispersion estimated. Every other
-regression loss is treated as the squared error, whose penalties are then converted to its units.
+rest, by reweighted least squares, and so is a log mean, with its dispersion estimated. A robust
+loss is stood in for by Huber's, tilted as a quantile's is, and any other by the squared error. The
+penalties are then converted to the loss's units.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from scipy.special import expit, logit
 from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.base import SmoothLoss
 from skeverywhere._core.problem import Problem
+from skeverywhere._core.robust import Tails, tails_of
 from skeverywhere._core.rows import blocks
+from skeverywhere.models.spline.copies import count_rows
 from skeverywhere.models.spline.features import SplineFeatures
 
 N_NEWTON_STEPS = 8
@@ -36,12 +39,13 @@ class Smoothing(NamedTuple):
 
 def choose_smoothing(features: SplineFeatures, problem: Problem) -> Smoothing:
     """Return the penalties for features whose scales are all 1."""
-    design, weight = features(problem.train).data, problem.weight.numpy()
-    # Weights count as copies, unless they are so small that they must be shares.
-    n_rows = max(len(weight), 0 if problem.sample_weight is None else problem.sample_weight.sum())
-    regress = _fit_log_mean if problem.task.link is LOG else _fit_numbers
-    fit = _fit_classes if problem.task.is_classification else regress
-    return fit(_Evidence(features, design, weight, n_rows), problem)
+    design = features(problem.train).data
+    evidence = _Evidence(features, design, problem.weight.numpy(), count_rows(problem))
+    if problem.task.is_classification:
+        return _fit_classes(evidence, problem)
+    if tails := tails_of(problem.task.loss):
+        return _fit_robustly(evidence, problem, tails)
+    return (_fit_log_mean if problem.task.link is LOG else _fit_numbers)(evidence, problem)
 
 
 class _Evidence:
@@ -119,19 +123,51 @@ def _fit_numbers(evidence: _Evidence, problem: Problem) -> Smoothing:
         noise = evidence.noise(float(weight @ np.square(residuals).mean(axis=1)), freedom)
         if evidence.update(coef, freedom, noise):
             break
-    # The loss per squared error, at errors of the size that the fit leaves.
-    exact = torch.tensor(target)
-    error = task.spread * max(noise, 1e-8) ** 0.5
-    losses = [task.loss.value(exact + shift, exact).numpy(force=True) for shift in (-error, error)]
-    excess = np.mean(losses, axis=0) - task.loss.value(exact, exact).numpy(force=True)
-    rate = float(weight @ excess) / (error**2 * y.shape[1])
     counts = n_rows / noise * weight[:, None]
     return Smoothing(
-        evidence.penalties * (rate if 0 < rate < np.inf else task.unit / task.spread**2),
+        evidence.penalties * _loss_per_square(problem, target, noise),
         counts * residuals,
         np.broadcast_to(counts, y.shape),
         n_rows,
     )
+
+
+def _loss_per_square(problem: Problem, target: np.ndarray, noise: float) -> float:
+    """Return the loss per squared error, at errors of the size that the fit leaves."""
+    task, exact = problem.task, torch.tensor(target)
+    error = task.spread * max(noise, 1e-8) ** 0.5
+    losses = [task.loss.value(exact + shift, exact).numpy(force=True) for shift in (-error, error)]
+    excess = np.mean(losses, axis=0) - task.loss.value(exact, exact).numpy(force=True)
+    rate = float(problem.weight.numpy() @ excess) / (error**2 * target.shape[1])
+    return rate if 0 < rate < np.inf else task.unit / task.spread**2
+
+
+def _fit_robustly(evidence: _Evidence, problem: Problem, tails: Tails) -> Smoothing:
+    task, weight = problem.task, evidence.weight[:, None]
+    y = (problem.y[:, None] - task.baseline) / task.spread
+    tails = tails._replace(delta=tails.delta / task.spread)
+
+    def trust(residuals: np.ndarray) -> np.ndarray:
+        """Return each row's pull per unit of its residual, with a mean of 1."""
+        reach = tails.reach(residuals, weight) or 1.0
+        # Enough to see a column that moves only the tails. With more, a few rows would decide.
+        tilt = np.sqrt(np.where(residuals > 0, tails.level, 1 - tails.level))
+        shares = tilt * reach / np.maximum(np.abs(residuals), reach)
+        return shares / (weight * shares).sum()
+
+    z = np.zeros_like(y)
+    shares = trust(y)
+    for _ in range(N_UPDATES):
+        previous, pulls = z, shares * (y - z)
+        z, coef, freedom = evidence.reweighted(z, weight * pulls, weight * shares)
+        shares = trust(y - z)
+        noise = evidence.noise(float((weight * (shares * (y - z)) ** 2).sum()), freedom)
+        settled = evidence.update(coef, freedom, noise)
+        if settled and (weight * shares * (z - previous) ** 2).sum() < 1e-2 * noise:
+            break
+    rate = _loss_per_square(problem, np.zeros_like(y), noise)
+    counts = evidence.n_rows / noise * weight * shares
+    return Smoothing(evidence.penalties * rate, counts * (y - z), counts, evidence.n_rows)
 
 
 def _fit_log_mean(evidence: _Evidence, problem: Problem) -> Smoothing:

@@ -6,8 +6,10 @@ out: the learning rate already damps each step, and with both, the rows that mat
 """
 
 import numpy as np
+from torch import Tensor
 
 from skeverywhere._core.problem import Key, Outputs, Problem, Term
+from skeverywhere._core.robust import tails_of
 from skeverywhere._core.rows import Rows
 from skeverywhere.solvers.boosting.derivatives import expand, positive_curvature
 from skeverywhere.solvers.boosting.ensemble import Stack
@@ -17,6 +19,7 @@ RHO, DUAL_STEP = 5.0, 0.1  # RHO is the rise of μ for an excess as large as the
 RHO_GROWTH, MOST_RHO = 1.05, 1e4  # In each round, on the rows that break a hard constraint.
 MARGIN = 0.1  # Those rows then aim this share of their threshold inside it.
 LEAST_SIZE = 0.05  # What stands for a threshold of zero, as a share of a typical loss.
+BELIEF = 3.0  # Times the usual error, plus the way that the trees have followed a row's target.
 
 
 class BoostedTerm:
@@ -24,6 +27,7 @@ class BoostedTerm:
 
     def __init__(self, term: Term, problem: Problem, objective_unit: float) -> None:
         self.term, self._spread = term, problem.task.spread
+        self._start = term.constant * problem.task.baseline
         self.weight, self.threshold = term.weight.numpy().copy(), term.threshold.numpy().copy()
         self.is_bounded = np.isfinite(self.threshold)
         unit = typical_change(term, problem)
@@ -43,13 +47,25 @@ class BoostedTerm:
     def update(self, outputs: Outputs) -> None:
         term, z = self.term, self.term.combine(outputs)
         self.losses, self.gradient, curvature = expand(term.loss, z, term.target)
-        heights = np.abs(self.losses - self._origin)
+        heights = np.abs(self.losses - self._origin) * self._belief(z)
         self.curvature = positive_curvature(curvature, self.gradient, heights, self._spread)
         if term.constrained:
             assert term.tolerance is not None
             errors = term.loss.error(z, term.target).numpy(force=True)
             self.violation = errors - term.tolerance.numpy()  # Negative where there is room.
             self._dual_step(np.maximum(self._size, heights.sum() / len(heights)))
+
+    def _belief(self, z: Tensor) -> np.ndarray | float:
+        """Return the share of each row's error that may set the size of the steps.
+
+        Under a robust loss the trees follow a group of far targets, but not a lone wrong one.
+        """
+        if (tails := tails_of(self.term.loss)) is None:
+            return 1.0
+        errors = (z - self.term.target).abs().numpy()[:, 0]
+        followed = np.abs(z.numpy() - self._start)[:, 0]
+        limit = BELIEF * ((tails.reach(errors, self.weight) or self._spread) + followed)
+        return limit / np.maximum(errors, limit)
 
     def fails(self) -> bool:
         return self.violation.max() > 0

@@ -71,6 +71,7 @@ class NewtonSettings:
     largest_residual: float = 1e-10  # Of a lower bound, relative to the slopes that cancel in it.
     absorbed_residual: float = 1e-6  # Up to it, the penalty may cancel the rest, at a cost.
     largest_raw_residual: float = 2e-13  # The same, where no basis has ruled out weak directions.
+    farthest_target: float = 1e4  # In spreads. Beyond it, a robust loss is solved twice.
     worst_warm_start: float = 1e3  # A model with this many times a constant's loss is dropped.
 
     # Conflicts.

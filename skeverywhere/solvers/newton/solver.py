@@ -23,12 +23,13 @@ from skeverywhere._core.problem import (
 )
 from skeverywhere.models.base import Model
 from skeverywhere.models.linear import FixedFeatures, Linear, LinearFunction
-from skeverywhere.solvers.base import Settings, Solver
+from skeverywhere.solvers.base import Settings, Solver, ignore_report
 from skeverywhere.solvers.newton import targets
 from skeverywhere.solvers.newton.active_set import active_set_start
 from skeverywhere.solvers.newton.augmented_lagrangian import Ending, Outcome, minimize
 from skeverywhere.solvers.newton.cache import Cache
 from skeverywhere.solvers.newton.envelopes import dot
+from skeverywhere.solvers.newton.far_targets import better, drawn_in
 from skeverywhere.solvers.newton.infeasibility import examine
 from skeverywhere.solvers.newton.program import Program
 from skeverywhere.solvers.newton.schedule import Start
@@ -80,8 +81,15 @@ class Newton(Solver):
         if parts := targets.split(problem):
             return self._solve_apart(parts, _fixed(model, problem, settings), start, settings)
         if start is not None and isinstance(start.cache, Cache):
-            return _solve_in(start.cache.covering(problem), problem, start, settings)
-        return _solve_in(self._cache(problem, model, settings), problem, start, settings)
+            cache = start.cache.covering(problem)
+        else:
+            cache = self._cache(problem, model, settings)
+        solution = _solve_in(cache, problem, start, settings)
+        nearer = drawn_in(problem, self.settings.farthest_target)
+        if nearer is None or solution.advice == ADVICE[Ending.INTERRUPTED]:
+            return solution
+        unwatched = replace(settings, report=ignore_report, is_watched=False)
+        return better(problem, solution, _solve_in(cache, nearer, None, unwatched))
 
     def _solve_apart(
         self, parts: list[Problem], model: Model, start: Solution | None, settings: Settings
