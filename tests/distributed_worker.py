@@ -44,7 +44,12 @@ EXACT = {
     "regression": (regressor("linear", "auto", tol=1e-12), X, y, None),
     "absolute error": (regressor(loss="absolute_error", alpha=0.1, tol=1e-10), X, y, WEIGHT),
     "two classes": (classifier("linear", 0.9, np.inf, tol=1e-12), X, LABELS == 2, None),
-    "three classes": (classifier("linear", "auto", tol=1e-12), X, LABELS, WEIGHT),
+    "three classes": (
+        classifier("linear", "auto", tolerance_quantile=0.6, tol=1e-12),
+        X,
+        LABELS,
+        WEIGHT,
+    ),
     "sparse": (regressor(tol=1e-12), sparse.csr_array(X.clip(0)), y, None),
     "kernel": (regressor(model=Kernel(), alpha=0.1, tol=1e-12), X, y, None),
     "iterative": (regressor(solver=ITERATIVE, alpha=0.1, tol=1e-12), X, y, None),

@@ -51,3 +51,12 @@ def regression(n=40, d=3, seed=0):
 def classification(n=40, d=3, seed=0, n_classes=2):
     X, y = regression(n, d, seed)
     return X, y.argsort().argsort() * n_classes // n
+
+
+def with_released_defaults(model):
+    """Put the numbers of 0.2.0 in place of "auto", in every estimator of ours that it holds."""
+    for part in [model, *model.get_params().values()]:
+        if isinstance(part, PointwiseConstrainedRegressor | PointwiseConstrainedClassifier):
+            numbers = {"gamma": 5.0, "alpha": 1e-4}.items()
+            vars(part).update({k: v for k, v in numbers if getattr(part, k, None) == "auto"})
+    return model

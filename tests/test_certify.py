@@ -160,7 +160,8 @@ def test_optimal_means_within_tol_unless_rounding_is_named(offset):
 
 @pytest.mark.parametrize(("kind", "target"), [(Regressor, y), (Classifier, y > 0)])
 def test_a_penalty_that_spoils_the_fit_is_remarked_on(kind, target):
-    assert remarks(kind(None), X / 1e3, target) == {"alpha"}
+    assert remarks(kind(None, alpha=1e-4), X / 1e3, target) == {"alpha"}
+    assert remarks(kind(None), X / 1e3, target) == set()
     assert remarks(kind(None, alpha=1e-12), X / 1e3, target) == set()
 
 

@@ -175,7 +175,7 @@ def test_other_targets_are_checked_too():
 def test_everything_reads_predictions(loss):
     X, y = data(loss)
     cases = RequiredCases(X[:2], y[:2] + np.array([3, 0]), 0.1, gamma=0.01)
-    model = Regressor(loss=loss, constraints={"cases": cases}).fit(X, y)
+    model = Regressor(gamma=5, loss=loss, constraints={"cases": cases}).fit(X, y)
     errors = np.abs(model.predict(X) - y)
     assert_allclose(model.violation_, np.maximum(errors - model.tolerance_, 0), atol=1e-12)
     assert_allclose(model.violation(X, y), model.violation_)

@@ -62,7 +62,7 @@ def test_all_ranks_get_one_model_and_their_own_multipliers(ranks, name):
     # Even for equal weights, BLAS does not promise equal last digits.
     assert_allclose(outputs(first, rows), outputs(second, rows), rtol=1e-12, atol=1e-12)
     assert first.certificate_ == second.certificate_
-    assert first.tolerance_ == second.tolerance_
+    assert set(np.ravel(first.tolerance_)) == set(np.ravel(second.tolerance_))
     for model, shard in zip((first, second), SHARDS, strict=True):
         assert model.dual_coef_.shape == targets[shard].shape
         measured = model.violation(rows[shard], targets[shard])  # With this CPU's rounding.

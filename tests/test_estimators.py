@@ -16,7 +16,7 @@ from sklearn.ensemble import AdaBoostRegressor
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.feature_selection import RFECV, SelectFromModel
 from sklearn.frozen import FrozenEstimator
-from sklearn.gaussian_process.kernels import Matern
+from sklearn.gaussian_process.kernels import RBF, Matern
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, QuantileRegressor, Ridge
 from sklearn.metrics.pairwise import rbf_kernel
@@ -85,7 +85,8 @@ def test_a_wide_huber_loss_is_squared_error():
 @pytest.mark.parametrize("side", ["both", "over", "under"])
 @pytest.mark.parametrize("level", [0.8, 0.83, 1])
 def test_auto_is_a_quantile_of_the_ordinary_errors(weight, side, level):
-    model = regressor("linear", "auto", tolerance_quantile=level, side=side).fit(X, y, weight)
+    model = regressor("linear", "auto", tolerance_quantile=level, side=side, alpha=1e-4)
+    model.fit(X, y, weight)
     r = Ridge(1e-4 * total(weight) / 2).fit(X, y, weight).predict(X) - y
     errors = {"both": np.abs(r), "over": r, "under": -r}[side]
     errors = errors if weight is None else np.repeat(errors, weight.astype(int))
@@ -94,16 +95,16 @@ def test_auto_is_a_quantile_of_the_ordinary_errors(weight, side, level):
     )
 
 
-def test_auto_for_a_classifier_is_a_quantile_of_the_log_loss():
+def test_quantile_for_a_classifier_is_one_quantile_of_the_log_loss():
     X, y = classification(n_classes=3)
-    model = PointwiseConstrainedClassifier().fit(X, y)
+    model = PointwiseConstrainedClassifier("quantile", alpha=1e-4).fit(X, y)
     log_p = LogisticRegression(C=1e4 / 40, tol=1e-10).fit(X, y).predict_log_proba(X)
     assert model.tolerance_ == pytest.approx(np.sort(-log_p[np.arange(40), y])[37], rel=1e-3)
 
 
 @pytest.mark.parametrize("tolerance", [None, np.inf, 1e3, 1e200, lambda X, y: np.inf + y])
 def test_a_bound_that_binds_no_row_gives_the_ordinary_fit(tolerance):
-    model = regressor("linear", tolerance, np.inf).fit(X, y)
+    model = regressor("linear", tolerance, np.inf, alpha=1e-4).fit(X, y)
     assert_allclose(model.coef_, Ridge(1e-4 * 20).fit(X, y).coef_, rtol=1e-8)
     assert model.certificate_.status == "optimal"
     assert not model.dual_coef_.any()
@@ -152,13 +153,13 @@ def test_one_side(side, sign, loss):
 def test_several_targets_bound_the_norm_of_the_errors():
     Y = np.c_[y, y[::-1]]
     widest = np.linalg.norm(Ridge().fit(X, Y).predict(X) - Y, axis=1).max()
-    model = regressor("linear", 0.95 * widest, np.inf).fit(X, Y)
+    model = regressor("linear", 0.95 * widest, np.inf, alpha=1e-4).fit(X, Y)
     errors = np.linalg.norm(model.predict(X) - Y, axis=1)
     assert 0.9499 * widest < errors.max() <= 0.95 * widest
     ridge = Ridge(1e-4 * 20).fit(X, Y, 1 + model.dual_coef_)
     assert_allclose(model.coef_, ridge.coef_, atol=1e-4)
     relative = regressor("linear", Relative(0.1)).fit(X, Y)
-    assert_allclose(relative.tolerance_, 0.1 * np.linalg.norm(Y, axis=1))
+    assert_allclose(relative.tolerance_, 0.1 * abs(Y))
     for parameters in ({"side": "over"}, {"loss": "absolute_error"}):
         with pytest.raises(ValueError, match="MultiOutputRegressor"):
             regressor(**parameters).fit(X, Y)
@@ -251,7 +252,7 @@ def test_a_preprocessor_is_a_pipeline_step():
 @pytest.mark.parametrize(
     ("kernel", "peer"),
     [
-        (Kernel(), {"kernel": "rbf", "gamma": 1 / X.var(axis=0).sum()}),
+        (Kernel(), {"kernel": RBF(X.std(axis=0) * 1.5**0.5)}),
         (Kernel(length_scale=2.0), {"kernel": "rbf", "gamma": 1 / 8}),
         (Kernel("laplacian", 2.0), {"kernel": "laplacian", "gamma": 1 / 2}),
         (

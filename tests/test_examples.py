@@ -1,5 +1,6 @@
 """The examples run, and show what their text says. Those that download a model run in CI."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -39,7 +40,7 @@ def test_demo(run, capsys, monkeypatch, tmp_path):
     figures = [f"{f(errors):.2f}" for f in (np.max, np.mean) for errors in demo["errors"].values()]
     assert figures == ["1.75", "1.19", "0.24", "0.30"]  # The README quotes these.
     assert demo["misses"]["approximate"].max() <= 2 < demo["misses"]["least squares"].max()
-    assert "by search   20 of 20 right" in capsys.readouterr().out
+    assert re.search("by search +20 of 20 right", capsys.readouterr().out)
     assert [file.name for file in tmp_path.iterdir()] == ["demo.png"]
 
 

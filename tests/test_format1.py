@@ -32,10 +32,13 @@ from tests.fixtures.make_format1_objects import (
     stored,
     unfitted,
 )
+from tests.kinds import with_released_defaults
 
 EXPECTED = json.loads((make_format1.FOLDER / "expected.json").read_text())
 RECORDED = json.loads((FOLDER / "expected.json").read_text())
 FITS, UNFITTED = fits(), unfitted()
+for each in [*UNFITTED.values(), *(model for model, *_ in FITS.values())]:
+    with_released_defaults(each)
 DATA = first_fits() | {name: data for name, (_, *data) in FITS.items()}
 RESULTS = [name for name in RECORDED if name not in DATA]
 FRESH = UNFITTED | {name: model for name, (model, *_) in FITS.items()}

@@ -214,11 +214,11 @@ def test_the_papers_bound_for_regression_by_hand(loss, largest_loss, slope):
 def test_the_papers_bound_for_classes_by_hand(edges, contraction, largest_loss):
     X, y = line(100)
     X, y = sparse.csr_array(X), np.digitize(y, edges)
-    model = PointwiseConstrainedClassifier(alpha=0.1).fit(X, y)
+    model = PointwiseConstrainedClassifier("quantile", alpha=0.1).fit(X, y)
     result = generalization_bound(model, X, y, model_norm=3, row_norm=1)
     expected = zeta(contraction * 3 * 2**0.5 / 10, largest_loss, 100)
     assert result.zeta_objective == pytest.approx(expected)
-    assert result.zeta_constraint == pytest.approx(expected + largest_loss / 10)  # For "auto".
+    assert result.zeta_constraint == pytest.approx(expected + largest_loss / 10)  # It is learned.
     assert result.upper_bound == pytest.approx(2 * expected + 5 * result.zeta_constraint)
 
 

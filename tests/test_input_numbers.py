@@ -205,7 +205,7 @@ def test_auto_on_nineteen_rows_is_the_largest_error(loss, gamma):
     ordinary = model.set_params(tolerance=0, gamma=0).fit(X, target, weight)
     largest, primal = ordinary.violation_[:19].max(), ordinary.certificate_.primal
     model.set_params(tolerance="auto", gamma=gamma).fit(X, target, weight)
-    assert model.tolerance_ == pytest.approx(largest, rel=1e-6)
+    assert np.max(model.tolerance_) == pytest.approx(largest, rel=1e-6)
     assert model.certificate_.primal == pytest.approx(primal, rel=1e-7)
     assert model.certificate_.status == "optimal"
 

@@ -278,7 +278,7 @@ def test_bad_labels_are_refused(tolerance, labels, weight, message):
         ("tolerance", 1e-200, "tolerance of 0"),
         ("tolerance", Relative(0.1), "tolerance of 0"),
         ("tolerance", Relative(-1), "fraction of Relative"),
-        ("tolerance", {0: 1.0}, "for classifiers"),
+        ("tolerance", {"yes": 1.0}, "by target"),
         ("tolerance", lambda X, y: with_first(y**2, np.nan), "nan for row 0"),
         ("tolerance", lambda X, y: with_first(y**2, -np.inf), "-inf for row 0"),
         ("tolerance", lambda X, y: X, "one number for each of the 40 rows"),

@@ -44,6 +44,8 @@ def probabilities(n_classes):
 LOSSES = [
     (residual.SquaredError(), 1, real(1)),
     (residual.SquaredError(), 3, real(3)),
+    (residual.SquaredTargetError(1), 3, real(3)),
+    (residual.AbsoluteTargetError(1, 3), 3, real(3)),
     (residual.LogitDistance(), 4, real(4)),
     *[(residual.HuberError(0.7, side), 1, real(1)) for side in residual.SIGNS],
     *[(residual.SquaredError().on_side(side), 1, real(1)) for side in ("over", "under")],

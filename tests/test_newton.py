@@ -279,7 +279,8 @@ def test_a_gap_just_above_tol_is_not_put_down_to_rounding(seed):
     X = np.hstack([*counts, 10 * rng.random((200, 4))])
     y = X[:, 0] + X[:, 1]
     tolerance = np.median(np.abs(Ridge(0.01).fit(X, y).predict(X) - y))
-    fitted = PointwiseConstrainedRegressor(tolerance, np.inf, loss=Huber(400.0)).fit(X, y)
+    fitted = PointwiseConstrainedRegressor(tolerance, np.inf, loss=Huber(400.0), alpha=1e-4)
+    fitted.fit(X, y)
     assert fitted.certificate_.status == "optimal"
     assert fitted.certificate_.primal == pytest.approx(1e-4, rel=1e-7)  # alpha/2 times 1² + 1².
 

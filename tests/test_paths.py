@@ -64,7 +64,7 @@ def test_an_infeasible_point_still_shows_the_automatic_tolerance():
 
 def test_default_tolerances_span_the_upper_half_of_the_ordinary_errors():
     errors = np.abs(Ridge(alpha=1e-4 * len(y) / 2).fit(X, y).predict(X) - y)
-    path = tolerance_path(PointwiseConstrainedRegressor(), X, y, 3)
+    path = tolerance_path(PointwiseConstrainedRegressor(alpha=1e-4), X, y, 3)
     np.testing.assert_allclose(path.tolerance, np.linspace(*np.sort(errors)[[-1, 49]], 3), 1e-6)
 
 

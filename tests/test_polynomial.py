@@ -24,7 +24,7 @@ def test_it_is_least_squares_on_the_monomials(n_columns, degree, fit_intercept):
     rng = np.random.default_rng(0)
     X, new = rng.uniform(-1, 2, (2, 3000, n_columns))
     y = np.sin(X.sum(axis=1)) + rng.normal(size=len(X))
-    monomials = PolynomialFeatures(degree).fit(X)
+    monomials = PolynomialFeatures(degree, include_bias=fit_intercept).fit(X)
     coef = np.linalg.lstsq(monomials.transform(X), y)[0]
     model = fit(X, y, degree, fit_intercept=fit_intercept)
     assert model.model_.coef.shape[1] == monomials.n_output_features_ - fit_intercept
@@ -75,3 +75,18 @@ def test_predict_refuses_a_missing_value():
     model = fit([[0.0], [1.0], [2.0]], np.arange(3.0), degree=1)
     with pytest.raises(ValueError, match=r"NaN.*SimpleImputer"):
         model.predict([[np.nan]])
+
+
+@pytest.mark.parametrize("offset", [1, 1e3, 1e6])
+def test_without_an_intercept_it_is_least_squares_far_from_the_origin_too(offset):
+    u = np.linspace(0, 1, 50)
+    x, y = offset + u, np.sqrt(1 + u)
+    basis = x[:, None] * np.vander(u, 3)
+    model = fit(x[:, None], y, 3, fit_intercept=False)
+    assert_allclose(model.predict(x[:, None]), basis @ np.linalg.lstsq(basis, y)[0], atol=1e-9)
+    assert abs(model.predict([[0.0]])) < 1e-12 * offset**3
+
+
+def test_a_constant_column_stands_in_for_the_intercept():
+    X = np.c_[np.linspace(1, 2, 20), np.ones(20)]
+    assert_allclose(fit(X, 5 - X[:, 0] ** 2, 2, fit_intercept=False).predict(X), 5 - X[:, 0] ** 2)

@@ -11,6 +11,7 @@ from sklearn.base import clone
 
 import skeverywhere as sk
 from tests.fixtures.make_release_0_2 import FILE, Y, cases, report
+from tests.kinds import with_released_defaults
 
 RELEASE, CASES = pickle.loads(FILE.read_bytes()), cases()
 # scikit-learn warns about its own objects when its version differs.
@@ -33,6 +34,23 @@ def test_a_stored_model_predicts_as_it_did(name, load):
         assert_allclose(values, RELEASE["reports"][name][key], precision, precision, err_msg=key)
     assert repr(clone(model)) == repr(model)
     assert model.certificate_.status in model.certificate_._repr_html_()
+
+
+# The others are the faults that have no way back, or train from a random start.
+UPGRADED = [
+    *("linear", "two_classes", "three_classes", "cv", "poisson", "gamma", "quantile", "absolute"),
+    *("kernel", "spline", "polynomial", "linear_shapes", "spline_bends", "polynomial_shapes"),
+]
+
+
+@pytest.mark.parametrize("name", UPGRADED)
+def test_the_upgrade_step_gives_the_fit_of_the_release(name):
+    model, X, y = cases()[name]
+    with_released_defaults(model).set_params(tolerance="quantile")
+    if name == "kernel":
+        model.set_params(model__length_scale=np.sqrt(X.var(axis=0).sum() / 2))
+    found = report(model.fit(X, y), X, y)["inside"]
+    assert_allclose(found, RELEASE["reports"][name]["inside"], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", sorted(RELEASE["texts"].keys() - {"state", "RequirementDisplay"}))

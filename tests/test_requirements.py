@@ -331,7 +331,7 @@ def test_with_a_soft_and_a_hard_error_bound(kind):
 def test_auto_is_a_quantile_of_the_fit_that_meets_the_requirements(kind, name):
     requirements = {name: REQUIREMENTS[name]}
     errors = np.abs(regressor(kind, requirements).fit(X, y).predict(X) - y)
-    model = regressor(kind, requirements, "auto").fit(X, y)
+    model = regressor(kind, requirements, "auto").set_params(gamma=5).fit(X, y)
     assert_proved(model)
     expected = np.quantile(errors, 0.95, method="inverted_cdf")
     assert model.tolerance_ == pytest.approx(expected, rel=0.01)

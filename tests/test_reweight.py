@@ -151,7 +151,7 @@ def test_ridge_comes_within_one_percent_of_the_optimum(parameters):
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_logistic_regression_comes_within_one_percent_of_the_optimum(n_classes):
     X, y = make_classification(300, 6, n_informative=4, n_classes=n_classes, random_state=0)
-    exact = Classifier(alpha=ALPHA).fit(X, y)
+    exact = Classifier("quantile", alpha=ALPHA).fit(X, y)
     linear = LogisticRegression(C=1 / (ALPHA * 300), solver="newton-cholesky")
     model = Classifier(exact.tolerance_, model=linear).fit(X, y)
     assert with_penalty(model) == pytest.approx(exact.certificate_.primal, rel=0.01)

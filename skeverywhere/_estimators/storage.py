@@ -115,8 +115,7 @@ def migrated(state: State) -> State:
     if "certificate" not in fields:  # A callback's snapshot.
         return state | {"_result": Predictor(**fields)}
     fields |= {"sample_weight": state.pop("_sample_weight"), "resume": state.pop("_resume")}
-    gamma = state["gamma_" if "gamma_" in state else "gamma"]
-    return state | {"_result": Result(**fields, gamma=gamma)}
+    return state | {"_result": Result(**{"gamma": state.get("gamma")} | fields)}
 
 
 # Format 1 names classes by their paths, and unpickling imports them before any migration runs.

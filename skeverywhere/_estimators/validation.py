@@ -60,7 +60,7 @@ def resolve_model(model: Any) -> Model:
 def check_bound(tolerance: Any, gamma: Any) -> None:
     """Check the form of the error bound. Per-row values are checked when they are computed."""
     if not is_auto(gamma):
-        check_number("gamma, unless 'auto',", gamma, infinite=True)
+        check_number("gamma", gamma, infinite=True)
     if isinstance(tolerance, Real):
         check_number("tolerance", tolerance, infinite=True)
     elif not (

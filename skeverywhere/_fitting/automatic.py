@@ -1,6 +1,7 @@
 """What "auto" comes to, for `gamma`, `tolerance` and `alpha`."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,17 @@ def chosen_bound(spec: Spec, task: Task, tolerance: Any, gamma: Any) -> tuple[An
 @torch.enable_grad()
 def chosen_alpha(spec: Spec, problem: Problem) -> float:
     """Return the alpha whose strength is `ALPHA` against a standardised loss."""
-    if not isinstance(spec.model, Linear):  # A network's norm has the units of the loss already.
+    # Logits have no unit, and a network's norm has that of the loss already.
+    if problem.task.is_classification or not isinstance(spec.model, Linear):
         return ALPHA
-    if isinstance(problem.objective.loss, CallableLoss):
-        problem = with_scales(problem)
-    return ALPHA * typical_change(problem.objective, problem) / problem.task.spread**2
+    term, spread = problem.objective, problem.task.spread
+    if not isinstance(term.loss, CallableLoss):
+        return ALPHA * typical_change(term, problem) / spread**2
+    if (scaled := with_scales(problem)).task.spread < spread:  # It reads outputs through a link.
+        return ALPHA * typical_change(term, scaled) / scaled.task.spread**2
+    losses = (term.loss.value(term.target + e, term.target.clone()) for e in (0, -spread, spread))
+    exact, *off = (problem.group.total((term.weight * each).sum().item()) for each in losses)
+    return ALPHA * abs(max(off) - exact) / spread**2
 
 
 class OrdinaryErrors:
@@ -45,14 +52,15 @@ class OrdinaryErrors:
     def __init__(self, problem: Problem, ordinary: Function, level: float) -> None:
         self._task, self._level, group = problem.task, level, problem.group
         outputs, sides = output_cache(ordinary), list(problem.error_bound.values())
-        errors = np.max([side.errors(outputs).numpy() for side in sides], axis=0)
-        weights = np.ones(len(errors)) if problem.sample_weight is None else problem.sample_weight
-        columns = [errors, weights]
+        errors = reduce(np.maximum, (side.errors(outputs).numpy() for side in sides))
+        weights = problem.sample_weight
+        columns = [errors, np.broadcast_to(1.0, len(errors)) if weights is None else weights]
         if self._task.is_classification:
             log_p = log_probabilities(outputs(problem.train)).numpy()
             columns += [problem.y, -np.expm1(log_p[np.arange(len(errors)), problem.y])]
-        shards = zip(*group.gather(columns), strict=True)
-        self._errors, self._weights, *self._classes = map(np.concatenate, shards)
+        if group.size > 1:
+            columns = list(map(np.concatenate, zip(*group.gather(columns), strict=True)))
+        self._errors, self._weights, *self._classes = columns
         # Even a perfect fit leaves rounding errors, and large columns may cancel in a prediction.
         size = 1e3 * sides[0].target.abs().max().item()
         if isinstance(ordinary, LinearFunction):

@@ -92,7 +92,9 @@ class Program:
             formula = SplineSum.of(coef, features, center, dtype)
         elif isinstance(features, ChebyshevFeatures):
             center, scale = features.center, features.scale
-            formula = ChebyshevSum.of(coef, features.exponents, dtype)
+            formula = ChebyshevSum.of(
+                features.series(function.coef)[0][0], features.exponents, dtype
+            )
         else:
             intercept = intercept + coef @ center
             formula = ChebyshevSum.of(coef, np.eye(len(coef), dtype=np.int8), dtype)

@@ -196,7 +196,8 @@ class Kernel(Linear):
             return parameters, 1.0
         if self.length_scale != "auto":
             return parameters | {"gamma": _SCALED[self.kernel][1](float(self.length_scale))}, 1.0
-        units = group.broadcast(column_spreads(*problem.typical, group))
+        # Half its range is the standard deviation of an indicator that is not rare.
+        units = group.broadcast(column_spreads(*problem.typical, group, 0.5))
         if self.kernel in _SCALED:
             default, coefficient = _SCALED[self.kernel]
             mean, variance = column_moments(*problem.typical, group)

@@ -66,8 +66,8 @@ def column_scales(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
     return _or_size(np.sqrt(variance), mean)
 
 
-def column_spreads(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
-    """Return `column_scales`, but the range of a column of two values.
+def column_spreads(rows: Rows, weight: Tensor, group: Group, share: float = 1.0) -> np.ndarray:
+    """Return `column_scales`, but a share of the range of a column of two values.
 
     Dividing a rare indicator by its standard deviation would set its rows far from all others.
     """
@@ -77,7 +77,7 @@ def column_spreads(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
     low, high = np.min(group.gather(least), axis=0), np.max(group.gather(most), axis=0)
     # No other column has so large a variance, for its range and mean.
     is_indicator = variance >= (1 - 1e-4) * (high - mean) * (mean - low)
-    return _or_size(np.where(is_indicator, high - low, np.sqrt(variance)), mean)
+    return _or_size(np.where(is_indicator, share * (high - low), np.sqrt(variance)), mean)
 
 
 def _or_size(spread: np.ndarray, mean: np.ndarray) -> np.ndarray:

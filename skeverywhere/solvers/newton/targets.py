@@ -46,7 +46,13 @@ def _of_target(term: Term, k: int) -> Term:
 
 def starts(start: Solution | None, n_targets: int) -> Sequence[Solution | None]:
     """Return where each target's solve may start."""
-    return start.cache if start and isinstance(start.cache, list) else [None] * n_targets
+    if not (start and isinstance(start.cache, list)):
+        return [None] * n_targets
+    known = start.multipliers  # They have followed any terms that gained rows.
+    return [
+        replace(each, multipliers={key: known[key] for key in each.multipliers.keys() & known})
+        for each in start.cache
+    ]
 
 
 def joined(solutions: list[Solution]) -> Solution:
