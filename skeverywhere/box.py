@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_random_state
 
-from skeverywhere._core.checks import check_count, is_missing
-from skeverywhere._core.domain import Axis, Domain, columns, listed, plain, position
+from skeverywhere._core.checks import check_count
+from skeverywhere._table.columns import Column, columns, position
+from skeverywhere._table.domain import Axis, Domain
+from skeverywhere._table.values import is_missing, listed, plain
 
 __all__ = ["Box"]
 
@@ -24,8 +26,8 @@ class Box:
         Keys are names, or positions for arrays. A pair (tuple or list) is an interval of real
         numbers with both its ends, even for a column of integers; equal ends fix the column. A set
         is the allowed values, and allows a missing value if it holds None or NaN. In a fit, a
-        column that is not named takes the training rows' range or categories, and a missing value
-        if they have one.
+        column that is not named takes the range or the categories of the training rows and of the
+        constraints' rows. Any column allows a missing value if those rows have one there.
 
     Examples
     --------
@@ -55,7 +57,7 @@ class Box:
         """Return the smallest box that holds some rows.
 
         It keeps their container and dtypes, the order of ordered categories, and which columns
-        have missing values.
+        have missing values. Whole numbers that a model encodes as categories count as a set.
 
         Parameters
         ----------
@@ -73,7 +75,7 @@ class Box:
         >>> Box.from_rows([[1, "a"], [3, "b"], [None, "a"]])
         Box({0: (1.0, 3.0) or missing, 1: {'a', 'b'}})
         """
-        return cls._from_domain(Domain.of(X))
+        return cls._from_domain(Domain.of(X, with_codes=True))
 
     def sample(self, n: int, random_state: Any = None) -> Any:
         """Draw rows uniformly. A column that may be missing is so in a tenth of them.
@@ -162,6 +164,8 @@ class Box:
 
     def _by_position(self, keys: list[Any]) -> dict[int, Axis]:
         named: dict[int, Axis] = {}
+        if self._domain.keys == keys:  # Looking each up would take quadratic time.
+            return dict(enumerate(self._domain.axes))
         for axis in self._domain.axes:
             j = position(axis.key, keys)
             if named.setdefault(j, axis) is not axis:
@@ -207,7 +211,7 @@ def _axis(key: Any, allowed: Any) -> Axis:
     if isinstance(allowed, Set):
         if all(map(is_missing, allowed)):
             raise ValueError(f"The set for column {key!r} needs a value that is not missing.")
-        axis = Axis.of(key, np.fromiter(allowed, object))
+        axis = Axis.of(key, Column(np.fromiter(allowed, object)))
         known = [plain(value) for value in allowed if not is_missing(value)]
         if all(type(value) is int for value in known):
             axis = axis._replace(dtype="int")
@@ -227,8 +231,9 @@ def _axis(key: Any, allowed: Any) -> Axis:
 
 
 def _stored_as(axis: Axis, column: Axis) -> Axis:
-    """Give a box's values the name, dtype and order of a table's column."""
-    if column.dtype == "null" and not column.has_labels:
+    """Give a box's values the name, dtype and order of a table's column, and its gaps."""
+    axis = axis._replace(missing=axis.missing or column.missing)
+    if column.is_unknown:
         return axis._replace(key=column.key)
     if axis.levels is None:
         if column.has_labels:

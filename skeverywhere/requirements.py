@@ -14,9 +14,9 @@ from sklearn.base import clone
 from skeverywhere._core.checks import check_number, is_function
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import IDENTITY, Link
 from skeverywhere._core.parameters import Configurable
+from skeverywhere._table.domain import Domain
 from skeverywhere.tolerances import Relative, is_smallest
 
 __all__ = ["Approximates", "Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]

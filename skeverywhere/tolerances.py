@@ -8,10 +8,9 @@ import numpy as np
 from sklearn.utils import column_or_1d
 
 from skeverywhere._core.checks import check_number
-from skeverywhere._core.domain import position
 from skeverywhere._core.parameters import Configurable
-from skeverywhere._core.rows import column_names, unwrap_tensor
 from skeverywhere._core.sample import Sample
+from skeverywhere._table.columns import column_names, is_frame, position, unwrap_tensor
 
 __all__ = ["Relative"]
 
@@ -122,7 +121,7 @@ def row_tolerances(
 
 def target_names(y: Any) -> tuple[Any, ...]:
     """Return the names of the targets in a frame or a series."""
-    if hasattr(y, "columns"):
+    if is_frame(y):
         return tuple(column_names(y))
     return (y.name,) if isinstance(getattr(y, "name", None), str) else ()
 

@@ -13,10 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.claim import Attempt, Claim
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
+from skeverywhere._readers.categories import with_sets
+from skeverywhere._table.domain import Domain
 from skeverywhere.box import Box
 from skeverywhere.domains.evaluations import Errors, Evaluations
 from skeverywhere.domains.judge import Subject, judge
@@ -207,6 +208,12 @@ def _method(estimator: Any, requirement: Requirement, labels: list[Any]) -> str:
 
 
 def _domain(estimator: Any, box: Box | None) -> Domain:
+    domain = _laid_out(estimator, box)
+    own = unwrap(estimator).result.encoder.steps if is_constrained(estimator) else []
+    return with_sets([*innermost(estimator)[0], *own], domain)
+
+
+def _laid_out(estimator: Any, box: Box | None) -> Domain:
     if box is not None and not isinstance(box, Box):
         raise TypeError(
             f"domain must be a Box or None; got {type(box).__name__}. Use Box({{...}}) for a dict, "

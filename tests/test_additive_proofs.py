@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.interpolate import BSpline
 
-from skeverywhere._core.claim import Claim, Readout
-from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._core.claim import CONSTANT, Claim, Readout
 from skeverywhere._core.rows import DenseRows
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.domains.proofs.additive import conditions, prove
 from skeverywhere.models.linear import Identity, LinearFunction
 from skeverywhere.models.spline.basis import CurveBasis, LevelBasis
@@ -33,13 +33,13 @@ MIXED = Domain(
 
 def affine(domain, scale=1.0, shift=0.0, error=0.0):
     """Return the readout of scale·x + shift, which passes missing values on."""
-    eye, axes = np.eye(len(domain.axes)), list(enumerate(domain.axes))
-    steps = scale * eye
+    axes = list(enumerate(domain.axes))
     return Readout(
-        scale * np.array([axis.low for axis in domain.axes]) + shift,
-        steps * [[axis.levels is None] for axis in domain.axes],
-        {j: np.outer(np.subtract(a.levels, a.low), steps[j]) for j, a in axes if a.levels},
-        {j: np.where(eye[j], np.nan, 0.0) for j, axis in axes if axis.missing},
+        scale * domain.low + shift,
+        np.arange(len(axes)),
+        scale * np.array([axis.levels is None for axis in domain.axes], dtype=float),
+        {j: scale * np.subtract(a.levels, a.low)[:, None] for j, a in axes if a.levels},
+        {j: np.full((1, 1), np.nan) for j, axis in axes if axis.missing},
         error,
     )
 
@@ -210,10 +210,11 @@ def one_hot_and_indicator():
     def moved(j, values):
         return encode(np.where(np.arange(4) == j, np.reshape(values, (-1, 1)), low)) - encode(low)
 
-    slopes = np.vstack([moved(0, [0.0]), moved(1, [1.0]), np.zeros((2, 7))])
-    tables = {j: moved(j, MIXED.axes[j].levels) for j in (2, 3)}
-    missing = {j: moved(j, [np.nan])[0] for j in (1, 2)}
-    return encode, Readout(encode(low)[0], slopes, tables, missing, 1e-15)
+    sources = np.array([0, 1, 1, 2, 2, 2, CONSTANT])
+    slopes = (moved(0, [0.0]) + moved(1, [1.0]))[0]
+    tables = {j: moved(j, MIXED.axes[j].levels)[:, sources == j] for j in (2, 3)}
+    missing = {j: moved(j, [np.nan])[:, sources == j] for j in (1, 2)}
+    return encode, Readout(encode(low)[0], sources, slopes, tables, missing, 1e-15)
 
 
 @pytest.mark.parametrize("groups", [None, [], [(1, 2), (3, 4), (0, 3), (0, 6), (0, 3, 5)]])
@@ -252,7 +253,7 @@ def test_claims_that_hold_identically_are_proved_without_conditions():
 
 def test_what_cannot_be_read_is_not_proved():
     domain, claim = Domain((UNIT,)), Claim(ONE, 0, 1, 1e9)
-    twice = Readout(np.zeros(2), np.ones((1, 2)), {}, {}, 0.0)
+    twice = Readout(np.zeros(2), np.zeros(2, int), np.ones(2), {}, {}, 0.0)
     function = spline(Domain((UNIT, UNIT)))
     attempt = prove(function, twice, domain, claim)
     assert not attempt.proved

@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.box import Box
 
 SIZES = pd.CategoricalDtype(["S", "M", "L", "XL"], ordered=True)
@@ -123,7 +123,7 @@ def test_columns_are_found_by_name_and_then_by_position():
         ({"hours": (1, 2, 3)}, "pair"),
         ({"sex": ["F", "M"]}, "set of the allowed values"),
         ({"sex": {"F", "X"}}, "'X' in column 'sex', which no training row has"),
-        ({"size": {"XL"}}, "no training row has"),
+        ({"size": {"XXL"}}, "no training row has"),
         ({"sex": set()}, "needs a value"),
         ({"sex": (0, 1)}, "needs a set"),
         ({"hours": {"many"}}, "holds numbers"),
@@ -139,14 +139,14 @@ def test_a_box_is_completed_from_the_rows():
     box = Box({"hours": [5, 5], "size": {"L", "S"}, "sex": {"M", None}, 1: {1, 2.5}})
     domain = box._complete(Domain.of(FRAME))
     assert repr(Box._from_domain(domain)) == (
-        "Box({'hours': (5.0, 5.0), 'gain': {1.0, 2.5}, 'sex': {'M', None}, 'size': {'S', 'L'}, "
-        "'code': {10, 30}, 'owner': {False, True}})"
+        "Box({'hours': (5.0, 5.0), 'gain': {1.0, 2.5, None}, 'sex': {'M', None}, "
+        "'size': {'S', 'L', None}, 'code': {10, 30}, 'owner': {False, True}})"
     )
     rows = Box._from_domain(domain).sample(200, 0)
     assert rows["size"].dtype == SIZES
-    assert set(rows["gain"]) == {1, 2.5}
+    assert set(rows["gain"].dropna()) == {1, 2.5}
     assert 0 < rows["sex"].isna().sum() < 50
-    assert box.contains(rows).all()
+    assert box.contains(rows.dropna(subset=["gain", "size"])).all()
 
 
 def test_a_box_from_all_rows_serves_a_fold_that_lacks_a_category():

@@ -14,12 +14,12 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from skeverywhere import MLP, Kernel, PointwiseConstrainedRegressor
 from skeverywhere._core.claim import Claim
-from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import DenseRows
+from skeverywhere._readers.preprocessor import read
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.domains.proofs import kernel, network, polynomial
 from skeverywhere.domains.proofs.branch_and_bound import Operator
-from skeverywhere.domains.readout import read
 from skeverywhere.models.kernel import KernelFeatures, Similarity
 from skeverywhere.models.linear import LinearFunction
 from skeverywhere.models.polynomial import ChebyshevFeatures, Polynomial, list_exponents

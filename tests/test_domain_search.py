@@ -8,8 +8,8 @@ from scipy.special import expit
 from sklearn.base import clone
 
 from skeverywhere._core.claim import Attempt, Claim
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._table.domain import Domain
 from skeverywhere.box import Box
 from skeverywhere.domains.judge import Subject, judge
 from skeverywhere.domains.search import search, stencils_at

@@ -10,8 +10,9 @@ PACKAGE = Path(__file__).parents[1] / "skeverywhere"
 # A part of the package imports from itself, and from the lines above its own.
 LAYERS = [
     ["exceptions"],
+    ["_table"],
     ["_core"],
-    ["losses", "nn"],
+    ["_readers", "losses", "nn"],
     ["models"],
     ["box", "tolerances", "transforms"],
     ["constraints", "objectives", "requirements"],

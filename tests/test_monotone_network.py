@@ -17,12 +17,12 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from skeverywhere import LBFGS, MLP, Adam, PointwiseConstrainedRegressor
 from skeverywhere._core.claim import Claim
-from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import DenseRows
+from skeverywhere._readers.preprocessor import read
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.domains.proofs.monotone import by_construction
 from skeverywhere.domains.proofs.network import bound, prove
-from skeverywhere.domains.readout import read
 from skeverywhere.requirements import Convex, Decreasing, Increasing, Slope
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -22,8 +22,8 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
-from skeverywhere._core.domain import Axis, Domain
-from skeverywhere.domains.readout import read
+from skeverywhere._readers.preprocessor import read
+from skeverywhere._table.domain import Axis, Domain
 
 rng = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -45,13 +45,14 @@ def to_frame(points):
 def evaluate(readout, domain, points):
     total = np.tile(readout.base, (len(points), 1))
     for j, (axis, column) in enumerate(zip(domain.axes, points.T, strict=True)):
+        own = readout.inputs(j)
         for row, x in zip(total, column, strict=True):
             if np.isnan(x):
-                row += readout.missing[j]
+                row[own] += readout.missing[j][0]
             elif axis.levels is None:
-                row += readout.slopes[j] * (x - axis.low)
+                row[own] += readout.slopes[own] * (x - axis.low)
             else:
-                row += readout.tables[j][axis.levels.index(x)]
+                row[own] += readout.tables[j][axis.levels.index(x)]
     return total
 
 
@@ -75,16 +76,17 @@ def test_it_matches_nested_steps(scaler, container):
     readout = read([FrozenEstimator(columns), FunctionTransformer()], DOMAIN, to_frame)
     expected = expected.toarray() if sparse.issparse(expected) else expected
     assert_allclose(evaluate(readout, DOMAIN, DOMAIN.points(FRAME)), expected, atol=1e-12)
-    assert not readout.slopes[3].any()
+    assert 3 not in readout.sources
     assert 0 < readout.error < 1e-13
 
 
 def test_with_no_steps_it_is_the_identity():
     readout = read([], DOMAIN, to_frame, DOMAIN)
     assert readout.error == 0
-    assert_array_equal(readout.slopes, np.diag([1, 1, 0, 1]))
-    assert_array_equal(readout.tables[2][:, 2], range(6))
-    assert_array_equal(readout.missing[1], [0, np.nan, 0, 0])
+    assert_array_equal(readout.slopes, [1, 1, 0, 1])
+    assert_array_equal(readout.sources, range(4))
+    assert_array_equal(readout.tables[2][:, 0], range(6))
+    assert_array_equal(readout.missing[1], [[np.nan]])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -95,7 +97,7 @@ def test_the_error_covers_a_large_offset(seed):
     slope = Fraction(first.scale_[0]) / Fraction(second.scale_[0])
     base = Fraction(X.min()) * Fraction(first.scale_[0]) + Fraction(first.min_[0])
     base = (base - Fraction(second.mean_[0])) / Fraction(second.scale_[0])
-    assert abs(Fraction(readout.slopes[0, 0]) / slope - 1) <= readout.error < 1e-5
+    assert abs(Fraction(readout.slopes[0]) / slope - 1) <= readout.error < 1e-5
     assert abs(Fraction(readout.base[0]) - base) <= readout.error * slope * np.ptp(X)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
+from skeverywhere._table.values import is_missing as is_missing
 
 
 def check_number(name: str, value: Any, *, positive: bool = False, infinite: bool = False) -> float:
@@ -33,9 +33,3 @@ def check_choice(name: str, value: Any, options: Collection[Any]) -> None:
 def is_function(value: Any) -> bool:
     """Tell a function from a class, which is a mistake for one of its instances."""
     return callable(value) and not isinstance(value, type)
-
-
-def is_missing(value: Any) -> bool:
-    """Recognise None, and NaN, NaT and pandas' NA, which do not equal themselves."""
-    equal = value == value
-    return value is None or not (isinstance(equal, bool | np.bool_) and equal)

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
+
+CONSTANT = -1  # The source of the inputs that no column moves.
 
 
 class Claim(NamedTuple):
@@ -39,10 +41,11 @@ class Attempt(NamedTuple):
 
 
 class Readout(NamedTuple):
-    """A model's inputs, as a sum of one vector for each raw column.
+    """A model's inputs, each as a function of one raw column at most.
 
-    Column j adds `slopes[j]·(x − low)` on an interval, `tables[j][k]` at its level k, and
-    `missing[j]` where it is missing. Each input depends on one column at most.
+    Column j adds to its `inputs(j)`: their `slopes`·(x − low) on an interval, `tables[j][k]` at its
+    level k, and a row of `missing[j]` where it is missing. That has more than one row if steps
+    read None and NaN differently.
 
     A slope is right to within `error` of itself. An input's value is right to within `error` of
     its range over its column's interval or levels, plus a few roundings: near zero, that is far
@@ -50,7 +53,12 @@ class Readout(NamedTuple):
     """
 
     base: np.ndarray  # (n_inputs,): the inputs where every column is at its `low`.
-    slopes: np.ndarray  # (n_axes, n_inputs), zero for axes with levels.
-    tables: dict[int, np.ndarray]  # (n_levels, n_inputs), for each axis with levels.
-    missing: dict[int, np.ndarray]  # (n_inputs,), for each axis that may be missing.
+    sources: np.ndarray  # (n_inputs,): the axis that each depends on, or CONSTANT.
+    slopes: np.ndarray  # (n_inputs,), zero where the source has levels.
+    tables: dict[int, np.ndarray]  # (n_levels, len(inputs(j))), for each axis with levels.
+    missing: dict[int, np.ndarray]  # (n_spellings, len(inputs(j))), for each that may be missing.
     error: float  # From the rounding in preprocessing.
+
+    def inputs(self, axis: int) -> np.ndarray:
+        """Return the positions of the inputs that depend on an axis."""
+        return np.flatnonzero(self.sources == axis)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
 from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.tasks import Task
+from skeverywhere._table.domain import Domain
 
 # A term's key is (owner, part). The owner is a constraint's name or one of these two, which no
 # name can equal. A constraint with several transforms has a part for each. So has a bound for each

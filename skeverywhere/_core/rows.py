@@ -1,7 +1,7 @@
 """Containers of model inputs: dense, sparse, or left as the user gave them."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,8 @@ from scipy import sparse
 from sklearn.utils import _safe_indexing, assert_all_finite, check_array, column_or_1d
 
 from skeverywhere._core.sklearn_private import num_samples
+from skeverywhere._table.columns import unwrap_tensor as unwrap_tensor
+from skeverywhere._table.frames import concatenate as concatenate
 
 Table = object  # Rows, targets or weights, in any container that a user may give.
 Index = slice | np.ndarray
@@ -32,28 +34,15 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     """View an array as a CPU tensor, which the caller must not write to."""
     if min(array.strides, default=0) < 0 or not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.flags.writeable:
-        return torch.from_numpy(array)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+    if not array.flags.writeable:  # torch would warn of it, and has no read-only tensors.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
+    return torch.from_numpy(array)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy without waiting where that is safe. MPS may read a source that has since been freed."""
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type == "cuda")
-
-
-def unwrap_tensor(values: Any) -> Any:
-    """Return a torch tensor as an array, and anything else as it is."""
-    if not torch.is_tensor(values):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
-def column_names(frame: Any) -> list[Any]:
-    """Return the names of a data frame's columns. An Arrow table's `columns` are its data."""
-    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
 def is_numeric_array(values: Any, ndim: int) -> bool:
@@ -83,27 +72,6 @@ def numeric_targets(y: Any) -> np.ndarray:
 def class_labels(y: Any, *, warn: bool = False) -> np.ndarray:
     """Return labels as a flat array."""
     return np.asarray(y) if is_numeric_array(y, 1) else column_or_1d(y, warn=warn)
-
-
-def concatenate(parts: Sequence[Any]) -> Any:
-    """Join sets of rows, in the kind of container that the first has."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if sparse.issparse(first):
-        return sparse.vstack(parts, format="csr")
-    if hasattr(first, "iloc"):
-        import pandas as pd
-
-        joined = pd.concat(parts, ignore_index=True)
-        # pandas falls back to strings where the parts' categories differ.
-        categorical = first.select_dtypes("category").columns if first.ndim == 2 else ()
-        return joined.astype(dict.fromkeys(categorical, "category"))
-    if hasattr(first, "vstack"):
-        import polars as pl
-
-        return pl.concat(parts, how="vertical_relaxed")
-    return np.concatenate(parts)
 
 
 class Rows:

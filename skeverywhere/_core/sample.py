@@ -12,8 +12,9 @@ from torch import Tensor
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.problem import Term
-from skeverywhere._core.rows import Rows, as_tensor, unwrap_tensor
+from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.tasks import Task
+from skeverywhere._table.columns import unwrap_tensor
 
 
 def check_lengths(n_rows: int, y: np.ndarray) -> None:

@@ -1,7 +1,8 @@
 """The domain of a fit: the user's box, completed from the training rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,39 +10,84 @@ from typing import Any
 import numpy as np
 from sklearn.utils import _safe_indexing
 
-from skeverywhere._core.checks import is_missing
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import Table
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.compilation import blaming
-from skeverywhere._fitting.spec import Spec
-from skeverywhere.transforms import _change_column
+from skeverywhere._fitting.spec import Spec, Transformer
+from skeverywhere._readers.categories import accepts, with_sets
+from skeverywhere._table.changes import change_column
+from skeverywhere._table.columns import NoSuchColumnError, is_frame
+from skeverywhere._table.domain import Axis, Domain
+from skeverywhere._table.values import is_missing
+from skeverywhere.box import Box
 
 N_CORNERS = 256  # Drawn to find how far a preprocessor maps a box.
 
 
-def fit_domain(
-    spec: Spec, X: Table, sample_weight: np.ndarray | None, group: Group
-) -> tuple[Domain | None, Domain | None]:
-    """Return the completed box and that of the rows, if anything asks for them."""
+def domain_of_rows(
+    spec: Spec, X: Table, sample_weight: np.ndarray | None, others: Sequence[Table], group: Group
+) -> Domain | None:
+    """Return the box of the training rows and the constraints' rows, if anything asks for it."""
     is_needed = spec.box is not None or spec.requirements or spec.preprocessor is None
     if spec.box is None and not (spec.requirements or spec.model._reads_domain):
-        return None, None
+        return None
     try:
-        seen = spanned(X, sample_weight, group)
+        return spanned(X, sample_weight, others, group, with_codes=spec.preprocessor is not None)
     except ValueError:
         if is_needed:
             raise
-        return None, None  # Texts or dates, of which the preprocessor makes the model's columns.
-    return seen if spec.box is None else spec.box._complete(seen), seen
+        return None  # Texts or dates, of which the preprocessor makes the model's columns.
 
 
-def spanned(X: Table, sample_weight: np.ndarray | None, group: Group) -> Domain:
-    """Return the box of every rank's rows, without those of weight zero."""
+def spanned(
+    X: Table,
+    sample_weight: np.ndarray | None,
+    others: Iterable[Table],
+    group: Group,
+    *,
+    with_codes: bool = False,
+) -> Domain:
+    """Return the box of every rank's rows and of `others`, without those of weight zero."""
     if sample_weight is not None and not sample_weight.all():
         X = _safe_indexing(X, np.flatnonzero(sample_weight))
-    return Domain.merge(group.gather(Domain.of(X)))
+    domain = Domain.of(X, with_codes=with_codes)
+    for rows in others:
+        with suppress(ValueError):  # Compiling the rows' constraint names the fault.
+            domain = domain.covering(rows)
+    return Domain.merge(group.gather(domain))
+
+
+def completed(box: Box | None, seen: Domain, steps: Sequence[Transformer]) -> Domain:
+    """Return the domain of a fit, given the box of its rows and its fitted preprocessing."""
+    axes = list(seen.axes)
+    for j, axis in enumerate(seen.axes):
+        if axis.categories and len(axis.categories) > len(axis.allowed):
+            declared = axis.with_values(axis.categories)
+            # There is nothing to require of a row that `predict` would refuse.
+            if not steps or accepts(steps, _along(with_sets(steps, seen), j, declared)):
+                axes[j] = declared
+    domain = replace(seen, axes=tuple(axes))
+    with _raw_columns():
+        return with_sets(steps, domain if box is None else box._complete(domain))
+
+
+def _along(domain: Domain, j: int, axis: Axis) -> Table:
+    """Return the lowest corner at each level of another axis for column j."""
+    points = np.tile(domain.low, (len(axis.allowed), 1))
+    points[:, j] = axis.levels
+    return replace(domain, axes=(*domain.axes[:j], axis, *domain.axes[j + 1 :])).rows(points)
+
+
+@contextmanager
+def _raw_columns() -> Iterator[None]:
+    try:
+        yield
+    except NoSuchColumnError as error:
+        raise ValueError(
+            f"{error} At the end of a Pipeline, the estimator sees only the columns that the "
+            "earlier steps make. To name raw columns, pass those steps as preprocessor= instead."
+        ) from None
 
 
 def flat_columns(spec: Spec, domain: Domain, task: Task) -> dict[int, Any]:
@@ -52,7 +98,7 @@ def flat_columns(spec: Spec, domain: Domain, task: Task) -> dict[int, Any]:
     """
     directions, conflicting = defaultdict(set), set()
     for name, requirement in spec.requirements.items():
-        with blaming(name):
+        with blaming(name), _raw_columns():
             claims = requirement._claims(domain, task.labels, task.n_outputs)
         for claim in claims:
             if claim.order == 1 and claim.limit == 0:
@@ -77,8 +123,8 @@ def holding(X: Any, values: Mapping[int, Any], domain: Domain) -> Table:
         return np.array(kept, dtype=object if column.dtype == object else None)
 
     for j, value in values.items():
-        named = hasattr(X, "columns") and domain.container != "numpy"
-        X = _change_column(X, domain.keys[j] if named else j, partial(hold, value))
+        named = is_frame(X) and domain.container != "numpy"
+        X = change_column(X, domain.keys[j] if named else j, partial(hold, value))
     return X
 
 
@@ -90,14 +136,19 @@ def collapsed(domain: Domain, values: Mapping[int, Any]) -> Domain:
     return replace(domain, axes=tuple(axes))
 
 
-def with_every_label(domain: Domain, seen: Domain) -> Domain:
-    """Return the domain with the training rows' labels, which a model learns in any case."""
+def with_learned_labels(domain: Domain, seen: Domain) -> Domain:
+    """Return the domain with the rows' labels, which a model learns in any case.
+
+    An ordered category has its place even if no row has it.
+    """
     pairs = zip(domain.axes, seen.axes, strict=True)
-    return replace(domain, axes=tuple(b if b.labels is not None else a for a, b in pairs))
+    axes = (b if b.labels is not None else a for a, b in pairs)
+    placed = (a.with_values(a.categories) if a.ordered and a.categories else a for a in axes)
+    return replace(domain, axes=tuple(placed))
 
 
-def image(domain: Domain, transform: Callable[[Table], Table]) -> Domain:
-    """Return the box that a preprocessor makes of a domain's corners."""
+def image(domain: Domain, transform: Callable[[Table], Table]) -> Table:
+    """Return the rows that a preprocessor makes of a domain's corners."""
     corners = np.random.default_rng(0).integers(2, size=(N_CORNERS, len(domain.axes)))
     corners[0], corners[1] = 0, 1
-    return Domain.of(transform(domain.rows(domain.at(corners))))
+    return transform(domain.rows(domain.at(corners)))

@@ -1,8 +1,9 @@
 """The one way from raw rows to a model's inputs."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,30 +11,30 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import (
-    DenseRows,
-    Rows,
-    Table,
-    column_names,
-    concatenate,
-    is_numeric_array,
-)
+from skeverywhere._core.rows import DenseRows, Rows, Table, is_numeric_array
 from skeverywhere._core.sklearn_private import num_samples
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.domain import (
     collapsed,
-    fit_domain,
+    completed,
+    domain_of_rows,
     flat_columns,
     holding,
     image,
     spanned,
-    with_every_label,
+    with_learned_labels,
 )
 from skeverywhere._fitting.inputs import raw_rows
-from skeverywhere._fitting.preprocessing import differs, expendable, fit_clone, seeded
+from skeverywhere._fitting.preprocessing import differs, fit_clone, seeded
 from skeverywhere._fitting.spec import Spec, Transformer
+from skeverywhere._readers.categories import encoded_columns, with_columns_selected
+from skeverywhere._readers.steps import transformed
+from skeverywhere._table.columns import column_names, is_frame
+from skeverywhere._table.domain import Domain
+from skeverywhere._table.frames import concatenate, without_dictionaries
+from skeverywhere._table.labels import check_labels, new_labels
+from skeverywhere._table.storing import Storing
 from skeverywhere.box import Box
 from skeverywhere.models.base import Model
 from skeverywhere.objectives import StayClose
@@ -51,6 +52,8 @@ class Encoder:
     inputs: Domain | None = None  # Of the preprocessed rows, for a model that reads coordinates.
     held: Mapping[int, Any] = field(default_factory=dict)  # Columns that must have no effect.
     limits: Box | None = None  # Outside it, predictions come with a warning.
+    stored: Domain | None = None  # The preprocessor gets rows as this stores them.
+    encoded: tuple[int, ...] = ()  # The columns that it takes for categories.
 
     @classmethod
     def fit(
@@ -69,20 +72,29 @@ class Encoder:
         """
         model = copy.copy(spec.model)
         encoder = cls(model, None, _layout(X, model), _columns(X, model))
-        domain, seen = fit_domain(spec, X, sample_weight, group)
-        if domain is not None and (spec.requirements or model._reads_domain):
-            held = flat_columns(spec, domain, task)
-            limits = spec.box if model._warns_outside_domain else None
-            encoder = replace(encoder, domain=domain, held=held, limits=limits)
+        others = list(encoder._other_rows(spec))
+        seen = domain_of_rows(spec, X, sample_weight, others, group)
+        keeps_domain = seen is not None and bool(spec.requirements or model._reads_domain)
+        if spec.preprocessor is not None and model._is_tabular:
+            known = seen if keeps_domain else None
+            encoder = encoder._storing(spec.preprocessor, X, known, group)
         output = None
         if spec.preprocessor is not None:
             fitted = None
             if group.rank == 0:
-                data = _with_reference_rows(spec.objective, model, X, y, sample_weight)
+                raw, *data = _with_reference_rows(spec.objective, model, X, y, sample_weight)
+                step = spec.preprocessor
+                step = step if encoder.stored is None else with_columns_selected(step, X)
+                raw = transformed(encoder.steps, without_dictionaries(raw))
                 with seeded(spec.seed) if spec.is_seeded else nullcontext():
-                    fitted, output = fit_clone(spec.preprocessor, *data)
+                    fitted, output = fit_clone(step, raw, *data)
             # Every rank must use the same features.
             encoder = replace(encoder, preprocessor=group.gather(fitted)[0])
+        domain = None if seen is None else completed(spec.box, seen, encoder.steps)
+        if domain is not None and keeps_domain:
+            held = flat_columns(spec, domain, task)
+            limits = spec.box if model._warns_outside_domain else None
+            encoder = replace(encoder, domain=domain, held=held, limits=limits)
         table = encoder._preprocessed(X)
         if (n_rows := num_samples(table)) != len(y):
             raise ValueError(
@@ -90,7 +102,7 @@ class Encoder:
             )
         is_cross_fitted = group.gather(encoder._is_cross_fitted(X, table, output))[0]
         if model._reads_domain:
-            inputs = encoder._input_domain(table, sample_weight, spec.box, seen, group)
+            inputs = encoder._input_domain(table, sample_weight, others, spec.box, seen, group)
             encoder = replace(encoder, inputs=model._coordinates(inputs))
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
@@ -103,21 +115,60 @@ class Encoder:
     def _is_cross_fitted(self, X: Table, table: Table, output: Table) -> bool:
         if not self.held or self.preprocessor is None:
             return differs(output, table)
-        if differs(output, self.preprocessor.transform(expendable(X))):
+        if differs(output, self._through(X)):
             raise ValueError(
                 "The requirements leave a column no effect, which needs a preprocessor whose "
                 "fit_transform equals its transform. Drop that column in the preprocessor instead."
             )
         return False
 
+    def _storing(self, preprocessor: Any, X: Table, domain: Domain | None, group: Group) -> Self:
+        """Learn how the columns are stored: all those of a domain, or else those of categories."""
+        encoded = group.gather(encoded_columns(preprocessor, X))[0]
+        if domain is None and not encoded:
+            return self
+        domain = domain or Domain.merge(group.gather(Domain.of_some(X, encoded)))
+        domain = domain.without_codes()
+        for j, is_named in encoded.items():
+            check_labels(domain.axes[j], is_named=is_named)
+        known = tuple(j for j in encoded if not domain.axes[j].is_unknown)
+        return replace(self, stored=domain, encoded=known)
+
+    def _other_rows(self, spec: Spec) -> Iterator[Table]:
+        """Yield the rows of constraints and of `StayClose`. Compiling them names any fault."""
+        for owner in (spec.objective, *spec.constraints.values()) if spec.model._is_tabular else ():
+            with suppress(TypeError, ValueError):
+                if (given := getattr(owner, "X", None)) is not None:
+                    rows = raw_rows(given, self.model, spec.preprocessor is not None)
+                    if _layout(rows, self.model) == self.layout and num_samples(rows):
+                        yield rows
+
+    @property
+    def steps(self) -> list[Transformer]:
+        """What raw rows go through, once any columns are held."""
+        steps: list[Transformer] = [] if self.stored is None else [Storing(self.stored)]
+        return steps if self.preprocessor is None else [*steps, self.preprocessor]
+
     def raw(self, X: Table) -> Table:
         return raw_rows(X, self.model, self.preprocessor is not None)
 
-    def __call__(self, X: Table) -> Rows:
-        return self._rows(self._preprocessed(X))
+    def __call__(self, X: Table, *, warn: bool = True) -> Rows:
+        """Encode raw rows. With `warn`, say which labels the model has not learned."""
+        if self.stored is not None:  # What becomes of a label that is new is the encoder's choice.
+            new_labels(self.stored, X, self.encoded)
+        return self._rows(self._preprocessed(X), warn)
 
-    def _rows(self, X: Table) -> Rows:
-        return self.model._rows(X) if self.inputs is None else DenseRows(self.inputs.points(X))
+    def _rows(self, X: Table, warn: bool = False) -> Rows:
+        if self.inputs is None:
+            return self.model._rows(without_dictionaries(X))
+        points = self.inputs.points(X)
+        strays = (j for j, a in enumerate(self.inputs.axes) if a.labels and -1 in points[:, j])
+        if (new := new_labels(self.inputs, X, strays)) and warn:
+            warnings.warn(
+                f"The model has learned nothing about labels that training never saw: {new}.",
+                stacklevel=6,
+            )
+        return DenseRows(points)
 
     def reads_points_of(self, domain: Domain) -> bool:
         """Say whether a domain's coordinates are the model's inputs as they are."""
@@ -127,23 +178,36 @@ class Encoder:
 
     def _preprocessed(self, X: Table) -> Table:
         X = X if self.domain is None else holding(X, self.held, self.domain)
-        return X if self.preprocessor is None else self.preprocessor.transform(expendable(X))
+        return self._through(X)
+
+    def _through(self, X: Table) -> Table:
+        return transformed(self.steps, without_dictionaries(X)) if self.steps else X
 
     def _input_domain(
         self,
         table: Table,
         sample_weight: np.ndarray | None,
+        others: Sequence[Table],
         box: Box | None,
         seen: Domain | None,
         group: Group,
     ) -> Domain:
         if self.preprocessor is None:
             assert self.domain is not None and seen is not None
-            return collapsed(with_every_label(self.domain, seen), self.held)
-        inputs = spanned(table, sample_weight, group)
-        if box is None or self.domain is None:
-            return inputs
-        return Domain.merge([inputs, image(self.domain, self._preprocessed)])
+            inputs = collapsed(with_learned_labels(self.domain, seen), self.held)
+        else:
+            inputs = spanned(table, sample_weight, self._each(others), group)
+            inputs = with_learned_labels(inputs, inputs)
+            if box is not None and self.domain is not None:
+                inputs = inputs.covering(image(self.domain, self._preprocessed))
+        for axis in inputs.axes:
+            check_labels(axis)
+        return inputs
+
+    def _each(self, tables: Sequence[Table]) -> Iterator[Table]:
+        for X in tables:
+            with suppress(ValueError):  # Compiling the rows' constraint names the fault.
+                yield self._preprocessed(X)
 
     def alike(self, X: Table) -> Rows:
         """Encode a constraint's rows, which must be laid out like the training rows."""
@@ -154,7 +218,7 @@ class Encoder:
                 f"{self.layout}. They must match. In a Pipeline the estimator sees transformed "
                 "rows: pass the earlier steps as preprocessor= instead."
             )
-        return self(X)
+        return self(X, warn=False)
 
     def like(self, X: Table) -> Self:
         """Return this encoder for a sample of other raw rows."""
@@ -163,7 +227,7 @@ class Encoder:
 
 def _with_reference_rows(
     objective: Any, model: Model, X: Any, y: np.ndarray, sample_weight: np.ndarray | None
-) -> tuple[Any, np.ndarray, np.ndarray | None]:
+) -> tuple[Any, Any, Any]:
     """Add the rows of a `StayClose`: the few new rows alone would give poor features."""
     if not isinstance(objective, StayClose) or objective.X is None:
         return X, y, sample_weight
@@ -188,7 +252,7 @@ def _columns(X: Any, model: Model) -> dict[str, object]:
 def _layout(X: Any, model: Model) -> str:
     if not model._is_tabular:
         return "records"
-    if hasattr(X, "columns"):
+    if is_frame(X):
         return f"a DataFrame with the columns {column_names(X)}"
     shape = X.shape if hasattr(X, "shape") else (len(X), *np.shape(X[0] if len(X) else 0))
     return f"an array with rows of shape {shape[1:]}"

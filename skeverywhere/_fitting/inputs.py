@@ -6,8 +6,9 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from skeverywhere._core.rows import is_numeric_array, unwrap_tensor
+from skeverywhere._core.rows import is_numeric_array
 from skeverywhere._core.sklearn_private import check_sample_weight
+from skeverywhere._table.columns import as_array, is_frame, is_series, unwrap_tensor
 from skeverywhere.models.base import Model
 
 
@@ -18,10 +19,12 @@ def raw_rows(X: Any, model: Model, preprocessed: bool) -> Any:
         return X.tocsr()
     if not model._is_tabular or is_numeric_array(X, 2):
         return X
-    if hasattr(X, "columns") or hasattr(X, "iloc"):
+    if is_frame(X) or is_series(X):
         return X
-    if preprocessed and isinstance(X, list | tuple):
-        return X  # It may hold texts or dicts.
+    if isinstance(X, list | tuple):
+        if preprocessed:
+            return X  # It may hold texts or dicts.
+        X = as_array(X)
     return check_array(
         X,
         dtype=None,

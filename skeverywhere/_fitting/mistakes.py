@@ -10,8 +10,9 @@ import numpy as np
 from skeverywhere._core.problem import Term
 from skeverywhere._core.rows import DenseRows
 from skeverywhere._core.sample import Sample
+from skeverywhere._table.changes import read_column
 from skeverywhere.constraints import Constraint
-from skeverywhere.transforms import Shift, Swap, _as_stored, _read_column
+from skeverywhere.transforms import Shift, Swap, _as_stored
 
 LONGEST_SHIFT = 3  # In standard deviations.
 BEHIND_A_PIPELINE = "If a Pipeline changed the rows, pass its steps as preprocessor= instead."
@@ -38,7 +39,7 @@ def check_transforms(
 
 def _unmatched(swap: Swap, sample: Sample) -> Iterator[str]:
     for column, pairs in swap.mapping.items():
-        values = _read_column(sample.X, column)
+        values = read_column(sample.X, column)
         present = dict.fromkeys(chain(*sample.group.gather(list(dict.fromkeys(values.tolist())))))
         spellings = {value.strip().lower() for value in present if isinstance(value, str)}
         # One absent value may be a rare category, unless the column spells it in another way.
@@ -55,7 +56,7 @@ def _unmatched(swap: Swap, sample: Sample) -> Iterator[str]:
 def _in_raw_units(shift: Shift, sample: Sample) -> Iterator[str]:
     if not isinstance(shift.by, Real) or abs(shift.by) <= 1:  # No scaled column is narrower.
         return
-    values = _read_column(sample.X, shift.column)
+    values = read_column(sample.X, shift.column)
     if values.dtype.kind == "f":
         values = values[~np.isnan(values)]
         is_scaled = _looks_scaled(values) and not np.isin(values, [0, 1]).all()

@@ -15,17 +15,13 @@ from sklearn.utils import _safe_indexing, check_random_state, indexable
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
 
-from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._core.sklearn_private import own_requests
+from skeverywhere._table.columns import unwrap_tensor
+from skeverywhere._table.frames import expendable
 
 N_COMPARED = 1000  # Rows. Cross-fitting changes nearly all of them.
 ROUNDING = 1e-4  # Of a column's range. PCA's two ways to its output differ by less.
 _GLOBAL_GENERATOR = RLock()  # Fits in different threads would draw from each other's sequences.
-
-
-def expendable(X: Any) -> Any:
-    """Copy raw rows for a preprocessor, which may work in place: constraints read them later."""
-    return X.copy() if hasattr(X, "copy") else X
 
 
 @contextmanager

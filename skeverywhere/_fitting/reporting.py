@@ -12,7 +12,6 @@ from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
 from skeverywhere._core.certify import certify
-from skeverywhere._core.domain import listed
 from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import (
     ERROR_BOUND,
@@ -30,6 +29,7 @@ from skeverywhere._core.rows import Table
 from skeverywhere._core.sample import Sample
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
+from skeverywhere._table.values import listed
 from skeverywhere.constraints import LinearConstraint
 from skeverywhere.exceptions import InfeasibleToleranceError
 

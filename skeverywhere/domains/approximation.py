@@ -9,13 +9,13 @@ import torch
 from scipy.special import expit, logit
 
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.residual import AbsoluteError
 from skeverywhere._core.problem import Function, Term
 from skeverywhere._core.rows import Rows
 from skeverywhere._core.tasks import Task
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.evaluations import ERROR, Errors, Evaluations
 from skeverywhere.domains.imposition import Block, Imposition
 from skeverywhere.domains.search import Evaluate

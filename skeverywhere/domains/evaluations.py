@@ -10,9 +10,9 @@ from scipy.stats import qmc
 
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Axis, Domain
-from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._table.columns import unwrap_tensor
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.domains.search import Evaluate, search
 from skeverywhere.requirements import Approximates
 from skeverywhere.tolerances import Relative

@@ -10,11 +10,11 @@ import torch
 
 from skeverywhere._core.claim import Claim
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.losses.logits import Shortfall
 from skeverywhere._core.problem import Inputs, Term
 from skeverywhere._core.rows import FeatureRows, Rows
 from skeverywhere._core.tasks import Task
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.additive import Conditions
 from skeverywhere.domains.search import coefficients
 

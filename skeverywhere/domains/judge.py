@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.search import Enclose, Evaluate, Found, estimates, found_at, search
 from skeverywhere.requirements import Requirement
 

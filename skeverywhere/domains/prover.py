@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.problem import Function
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._fitting.domain import collapsed
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.spec import Transformer
+from skeverywhere._readers.preprocessor import read
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs import additive, kernel, network, polynomial, trees
 from skeverywhere.domains.proofs.additive_tables import Tables, tabulate
 from skeverywhere.domains.proofs.branch_and_bound import Progress
-from skeverywhere.domains.readout import read
 from skeverywhere.models.boosting import BoostedFunction
 from skeverywhere.models.kernel import KernelFeatures
 from skeverywhere.models.linear import FeatureMap, Identity, LinearFunction
@@ -53,7 +53,7 @@ class Prover:
             self.readout = read([], domain, np.asarray)
         elif not (before and self._held):
             self.domain = collapsed(domain, self._held)
-            steps = [step for step in (*before, encoder.preprocessor) if step is not None]
+            steps = [*before, *encoder.steps]
             self.readout = read(steps, self.domain, self.domain.rows, encoder.inputs)
         else:
             self._held = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skeverywhere._core.claim import Claim
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 
 Evaluate = Callable[[np.ndarray], np.ndarray]
 # From outputs to bounds below and above them, where their rounding is not relative to their size.

@@ -190,7 +190,7 @@ class Separation:
     def _inputs(self, points: np.ndarray) -> Rows:
         if self._encoder.reads_points_of(self.domain):
             return DenseRows(points)
-        return self._encoder(self.domain.rows(points))
+        return self._encoder(self.domain.rows(points), warn=False)
 
     def encode(self, points: np.ndarray) -> Rows:
         rows = self._inputs(points)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._estimators.unwrap import locate, unwrap
+from skeverywhere._readers.preprocessor import read
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.box import Box
-from skeverywhere.domains.readout import read
 from skeverywhere.verification import _domain
 
 FAR = 2.0**64  # Probes this far apart give a slope to full precision, whatever the offset.
@@ -36,14 +36,13 @@ class Affine(NamedTuple):
             raise ValueError(
                 NUMBERS_ONLY.format(readout.partition("; ")[0].replace("a proof", "it"))
             )
-        gaps = np.array(list(readout.missing.values()))
-        if not np.array_equal(gaps, np.where(readout.slopes, np.nan, 0), equal_nan=True):
+        if not all(np.isnan(gaps).all() for gaps in readout.missing.values()):
             raise ValueError(NUMBERS_ONLY.format("a step replaces missing values"))
         origin = layout.rows(np.zeros((1, len(layout.axes))))
         for step in steps:
             origin = step.transform(origin)
         offset = Domain.of(origin).points(origin)[0]
-        return cls(abs(readout.slopes).argmax(axis=0), readout.slopes.sum(axis=0), offset)
+        return cls(readout.sources.clip(0), readout.slopes, offset)
 
     def then(self, other: "Affine") -> "Affine":
         column, slope, offset = (part[other.column] for part in self)

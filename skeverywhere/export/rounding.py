@@ -1,8 +1,9 @@
 """How far an exported function strays from its estimator, and which hard bounds that may break."""
 
-import warnings
+import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -36,14 +37,13 @@ class Rounding(NamedTuple):
 
 def measured(estimator: Any, program: Program, columns: Columns) -> Rounding:
     """Run both on points of the domain. Only the program gets them rounded to its precision."""
-    result = unwrap(estimator).result
-    size = max(exportable(result).coef.size, len(columns.layout.axes))
+    size = max(exportable(unwrap(estimator).result).coef.size, len(columns.layout.axes))
     points = _points(program, columns, min(max(MOST_ENTRIES // size, FEWEST_POINTS), MOST_POINTS))
-    rows = columns.layout.rows(points)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* rows lie outside the domain")
-        is_classifier = result.task.is_classification
-        values = estimator.predict_proba(rows)[:, 1] if is_classifier else estimator.predict(rows)
+    inner, result, rows = unwrap(estimator, columns.layout.rows(points))
+    # Some points lie outside the domain on purpose, and `predict` need not warn of them.
+    inner = copy.copy(inner)._publish(replace(result, encoder=replace(result.encoder, limits=None)))
+    is_classifier = result.task.is_classification
+    values = cast(Any, inner).predict_proba(rows)[:, 1] if is_classifier else inner.predict(rows)
     with np.errstate(all="ignore"):
         errors = abs(program(points) - values)
     if not np.isfinite(errors).all():

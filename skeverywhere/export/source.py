@@ -8,8 +8,8 @@ import numpy as np
 
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.digits import rounded_up
-from skeverywhere._core.domain import Axis
 from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere._table.domain import Axis
 from skeverywhere.box import Box
 from skeverywhere.export.inputs import Columns
 from skeverywhere.export.program import Link, Program, exportable, link_of

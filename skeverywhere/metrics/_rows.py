@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, column_or_1d, indexable
 
-from skeverywhere._core.checks import check_choice, check_number, is_missing
+from skeverywhere._core.checks import check_choice, check_number
 from skeverywhere._core.losses.residual import SIGNS, SquaredError
 from skeverywhere._core.objective import violation
 from skeverywhere._core.probabilities import predict_proba
@@ -18,6 +18,7 @@ from skeverywhere._core.rows import as_tensor, numeric_targets
 from skeverywhere._estimators.unwrap import check_measurable, is_constrained, unwrap
 from skeverywhere._fitting.inputs import check_weights
 from skeverywhere._fitting.result import Measures
+from skeverywhere._table.values import is_missing
 from skeverywhere.tolerances import Tolerance, by_target, row_tolerances, target_names
 
 Grouping = str | int | Callable[[Any], ArrayLike]

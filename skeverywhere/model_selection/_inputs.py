@@ -11,12 +11,12 @@ from sklearn.utils import _safe_indexing, indexable
 
 from skeverywhere._core.checks import check_number
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._estimators.unwrap import locate
 from skeverywhere._estimators.validation import required_targets, warn_if_no_bound
 from skeverywhere._fitting.fitter import Fitter
 from skeverywhere._fitting.inputs import check_weights
+from skeverywhere._table.columns import unwrap_tensor
 from skeverywhere.tolerances import target_names
 
 DEFAULT_GAMMAS = (0.0, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0)

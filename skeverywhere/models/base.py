@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.rows import Rows, numeric_rows
+from skeverywhere._table.domain import Domain
 
 
 class Model(Configurable):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from skeverywhere._core.checks import check_count
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.problem import Problem
 from skeverywhere._core.rows import DenseRows, Rows, blocks
+from skeverywhere._table.domain import Domain
 from skeverywhere.models.kernel import LARGEST_FEATURE_MATRIX
 from skeverywhere.models.linear import ByValue, Linear
 

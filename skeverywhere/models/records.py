@@ -9,6 +9,7 @@ import torch
 from scipy import sparse
 
 from skeverywhere._core.rows import Index, Rows, to_device
+from skeverywhere._table.columns import records
 
 Collate = Callable[[list[Any]], Any]
 
@@ -56,10 +57,7 @@ class RecordRows(Rows):
 
 def record_rows(X: Any, collate: Collate) -> RecordRows:
     """Check that `X` holds records, and wrap it. A data frame's records are dicts."""
-    if hasattr(X, "iloc"):  # pandas would look rows up by their labels.
-        X = X.to_dict("records") if X.ndim == 2 else X.tolist()
-    elif hasattr(X, "to_dicts"):
-        X = X.to_dicts()
+    X = records(X)
     indexable = hasattr(X, "__len__") and hasattr(X, "__getitem__")
     if not indexable or isinstance(X, str | Mapping) or sparse.issparse(X):
         raise TypeError(

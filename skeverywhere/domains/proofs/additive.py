@@ -12,7 +12,7 @@ import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.additive_peaks import find_peaks
 from skeverywhere.domains.proofs.additive_tables import Block, Tables, Unsupported, tabulate
 from skeverywhere.models.linear import FeatureMap, LinearFunction

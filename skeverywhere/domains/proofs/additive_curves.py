@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Axis
+from skeverywhere._table.domain import Axis
 from skeverywhere.models.spline.basis import Basis, CurveBasis, LevelBasis
 
 

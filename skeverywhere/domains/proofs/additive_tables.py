@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skeverywhere._core.claim import Claim, Readout
+from skeverywhere._core.claim import CONSTANT, Claim, Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.additive_curves import Ball, Grid, at_values, on_interval
 from skeverywhere.models.linear import FeatureMap, Identity
 from skeverywhere.models.spline.basis import CurveBasis
 from skeverywhere.models.spline.features import SplineFeatures, row_products
-
-CONSTANT = -1  # The axis of inputs that no column moves. It has one control value.
 
 
 class Unsupported(Exception):
@@ -51,26 +49,19 @@ def tabulate(features: FeatureMap, readout: Readout, domain: Domain, claim: Clai
     raise Unsupported("The model is neither linear nor a Spline.")
 
 
-def _sources(readout: Readout) -> np.ndarray:
-    """Return the axis that each input depends on."""
-    moves = readout.slopes != 0
-    for axis, values in [*readout.tables.items(), *readout.missing.items()]:
-        moves[axis] |= (np.atleast_2d(values) != 0).any(axis=0)
-    return np.where(moves.any(axis=0), moves.argmax(axis=0), CONSTANT)
-
-
 def _offsets(readout: Readout, domain: Domain, j: int, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return an axis's levels or ends, with NaN if it counts, and what each adds to the inputs."""
-    if j == CONSTANT:
-        return np.zeros(1), np.zeros((1, len(readout.base)))
+    """Return an axis's levels or ends, with NaN if it counts, and what each adds to its inputs."""
+    if j == CONSTANT:  # It has one control value.
+        return np.zeros(1), np.zeros((1, len(readout.inputs(j))))
     axis = domain.axes[j]
     if axis.levels is None:
         points = np.array([axis.low, axis.high])
-        offsets = np.outer(points - axis.low, readout.slopes[j])
+        offsets = np.outer(points - axis.low, readout.slopes[readout.inputs(j)])
     else:
         points, offsets = np.array(axis.levels), readout.tables[j]
     if axis.missing and not order:
-        return np.append(points, np.nan), np.vstack([offsets, readout.missing[j]])
+        missing = readout.missing[j]
+        return np.append(points, [np.nan] * len(missing)), np.vstack([offsets, missing])
     return points, offsets
 
 
@@ -91,17 +82,17 @@ def _level_grid(levels: np.ndarray, order: int) -> Grid:
 
 
 def _linear_tables(readout: Readout, domain: Domain, claim: Claim) -> Tables:
-    sources, order, tables = _sources(readout), claim.order, Tables({}, [])
+    order, tables = claim.order, Tables({}, [])
     error = readout.error + 2 * EPS
-    for j in np.unique(sources).tolist() if claim.axis is None else [claim.axis]:
-        inputs = np.flatnonzero(sources == j)
+    for j in np.unique(readout.sources).tolist() if claim.axis is None else [claim.axis]:
+        inputs = readout.inputs(j)
         points, offsets = _offsets(readout, domain, j, order)
-        offsets, base = offsets[:, inputs], readout.base[inputs]
+        base = readout.base[inputs]
         grid, sizes = _level_grid(points, order), _sizes(points, offsets)
         if order == 0:
             ball = Ball(base + offsets, error * (abs(base) + sizes))
         elif domain.axes[j].levels is None:
-            slope = readout.slopes[j, inputs][None] * (order == 1)
+            slope = readout.slopes[None, inputs] * (order == 1)
             grid, ball = Grid(points.mean(keepdims=True)), Ball(slope, error * abs(slope))
         else:
             same = (offsets[1:] == offsets[:-1]).all(axis=1) & (readout.error == 0)
@@ -124,12 +115,12 @@ class _Margin(NamedTuple):
 def _spline_tables(
     features: SplineFeatures, readout: Readout, domain: Domain, claim: Claim
 ) -> Tables:
-    sources, tables = _sources(readout), Tables({}, [])
+    sources, tables = readout.sources, Tables({}, [])
 
     @cache
     def margin(j: int) -> _Margin:
         order = claim.order if j == claim.axis else 0
-        found = _margin(features, np.flatnonzero(sources == j).tolist(), readout, domain, j, order)
+        found = _margin(features, readout, domain, j, order)
         tables.grids[j] = found.grid
         return found
 
@@ -145,7 +136,7 @@ def _spline_tables(
             if j == claim.axis and (levels := domain.axes[j].levels) is not None:
                 flat = np.logical_and.reduce([same[i] for i in sizes])
                 factor = _divided(np.array(levels), factor, claim.order, flat)
-            elif j == claim.axis and not readout.slopes[j, list(sizes)].any():
+            elif j == claim.axis and not readout.slopes[list(sizes)].any():
                 factor = factor.times(0.0)  # Such as the indicator of a missing value.
             factors[j] = factor if factors else factor.times(scale)
         columns = np.arange(span.start, span.stop).reshape(shape)
@@ -158,25 +149,20 @@ def _spline_tables(
 
 
 def _margin(
-    features: SplineFeatures,
-    inputs: list[int],
-    readout: Readout,
-    domain: Domain,
-    j: int,
-    order: int,
+    features: SplineFeatures, readout: Readout, domain: Domain, j: int, order: int
 ) -> _Margin:
     points, offsets = _offsets(readout, domain, j, order)
-    sizes, balls, same = _sizes(points, offsets), {}, {}
-    for i in inputs:
-        base, x = readout.base[i], readout.base[i] + offsets[:, i]
-        lost = [math.fsum([base, b, -a]) for a, b in zip(x, offsets[:, i], strict=True)]
-        slack = readout.error * (abs(base) + sizes[:, i]) + np.abs(lost)
+    inputs, balls, same = readout.inputs(j).tolist(), {}, {}
+    for i, offset, size in zip(inputs, offsets.T, _sizes(points, offsets).T, strict=True):
+        base, x = readout.base[i], readout.base[i] + offset
+        lost = [math.fsum([base, b, -a]) for a, b in zip(x, offset, strict=True)]
+        slack = readout.error * (abs(base) + size) + np.abs(lost)
         balls[i], same[i] = at_values(features.bases[i], x, slack)
-        same[i] |= (offsets[1:, i] == 0) & (offsets[:-1, i] == 0)
+        same[i] |= (offset[1:] == 0) & (offset[:-1] == 0)
     if j == CONSTANT or (axis := domain.axes[j]).levels is not None:
         return _Margin(_level_grid(points, order), balls, same)
 
-    moving = [i for i in inputs if readout.slopes[j, i]]
+    moving = [i for i in inputs if readout.slopes[i]]
     grid, curves = Grid(points[:1]), {}
     for i in moving:
         if len(moving) > 1 or not isinstance(basis := features.bases[i], CurveBasis):
@@ -184,7 +170,7 @@ def _margin(
                 f"The column {axis.key!r} reaches the Spline more than once, or as a label. A "
                 "proof needs it to arrive as one number."
             )
-        line = float(readout.base[i]), float(readout.slopes[j, i])
+        line = float(readout.base[i]), float(readout.slopes[i])
         grid, curves[i] = on_interval(basis, axis, *line, readout.error, order)
     # The other inputs keep their value at the low end. A missing value follows both ends.
     missing = list(range(2, len(points)))

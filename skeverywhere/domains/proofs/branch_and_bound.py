@@ -9,7 +9,7 @@ import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.domains.search import divided_difference
 
 BATCH_SIZE = 512  # Boxes that are bounded at once.
@@ -120,15 +120,15 @@ class _Space:
 
     def __post_init__(self) -> None:
         self.discrete = np.array([axis.levels is not None for axis in self.axes])
-        self.moves = self.readout.slopes * [[axis.high - axis.low] for axis in self.axes]
+        sources, widths = self.readout.sources, np.array([a.high - a.low for a in self.axes])
+        self.moves = self.readout.slopes * widths[sources]
         first = [MISSING if axis.missing else 0.0 for axis in self.axes]
         last = [1.0 if axis.levels is None else len(axis.levels) - 1.0 for axis in self.axes]
         self.root = np.array([first, last])
-        reach = abs(self.moves)
+        span = abs(self.moves)
         for j, table in (*self.readout.tables.items(), *self.readout.missing.items()):
-            reach[j] = np.maximum(reach[j], abs(np.atleast_2d(table)).max(axis=0))
-        self.reads = reach != 0
-        span = reach.sum(axis=0)
+            span[sources == j] = np.maximum(span[sources == j], abs(table).max(axis=0))
+        self.reads = (sources == np.arange(len(self.axes))[:, None]) & (span != 0)
         self.error = (self.readout.error + 8 * EPS) * span + 4 * EPS * abs(self.readout.base)
 
     def within(self, axis: int, first: float, last: float) -> "_Space":
@@ -140,20 +140,21 @@ class _Space:
         """Return the centre and the radius of a box of inputs around each box of positions."""
         low = np.zeros((len(first), len(self.readout.base)))
         high = low.copy()
-        for j, inputs in enumerate(map(np.flatnonzero, self.reads)):
+        for j in range(len(self.axes)):
+            inputs = self.readout.inputs(j)
             ends = np.maximum([first[:, j], last[:, j]], 0)
             if self.discrete[j]:
-                table = self.readout.tables[j][:, inputs]
+                table = self.readout.tables[j]
                 keys, which = np.unique(ends[0] + 1j * ends[1], return_inverse=True)
                 runs = [table[int(key.real) : int(key.imag) + 1] for key in keys]
                 ends = np.stack([(run.min(axis=0), run.max(axis=0)) for run in runs], 1)[:, which]
             else:
-                ends = ends[..., None] * self.moves[j, inputs]
+                ends = ends[..., None] * self.moves[inputs]
             if self.axes[j].missing:
-                missing = self.readout.missing[j][inputs]
-                ends[:, last[:, j] == MISSING] = missing
-                third = np.where(first[:, j, None] == MISSING, missing, ends[0])
-                ends = np.concatenate([ends, third[None]])
+                missing = self.readout.missing[j][:, None]
+                ends[:, last[:, j] == MISSING] = missing[0]
+                others = np.where(first[:, j, None] == MISSING, missing, ends[0])
+                ends = np.concatenate([ends, others])
             low[:, inputs] += ends.min(axis=0)
             high[:, inputs] += ends.max(axis=0)
         return self.readout.base + (low + high) / 2, (high - low) / 2 + self.error
@@ -214,15 +215,15 @@ def _parts(
         yield value, claim.limit, space
         return
     j, axis = claim.axis, domain.axes[claim.axis]
-    table = readout.tables.get(j, readout.slopes[j, None])
-    moved = np.flatnonzero(table.any(axis=0))
+    table = readout.tables.get(j, readout.slopes[None, readout.inputs(j)])
+    moved, table = readout.inputs(j)[table.any(axis=0)], table[:, table.any(axis=0)]
     if axis.low == axis.high and claim.limit != 0:
         reason = f"column {axis.key!r} has one value in the domain, and so no slope"
         yield Attempt.failure(domain, reason)
     elif axis.low == axis.high or not len(moved):
         yield prove_constant(claim.weights, domain, claim)
     elif axis.levels is not None:
-        levels, nodes = np.array(axis.levels), readout.base[moved] + table[:, moved]
+        levels, nodes = np.array(axis.levels), readout.base[moved] + table
         is_identity = readout.error == 0 and bool((nodes == levels[:, None]).all())
         error, null_degree = space.error[moved], claim.order if is_identity else 1
         for k in range(len(levels) - claim.order):
@@ -237,7 +238,7 @@ def _parts(
         value.orders[moved] = claim.order
         # An error in the slope scales the derivative, so it cannot change its sign.
         limit = claim.limit * (1 - np.sign(claim.limit) * 4 * (readout.error + EPS))
-        yield value._replace(coef=table[0, moved] ** claim.order), limit, space.within(j, 0, 1)
+        yield value._replace(coef=table[0] ** claim.order), limit, space.within(j, 0, 1)
 
 
 def _search(

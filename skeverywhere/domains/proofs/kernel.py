@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.branch_and_bound import (
     Operator,
     Progress,
@@ -55,9 +55,10 @@ def bound(
     if not (isinstance(features.similarity.kernel, str) and features.similarity.kernel == "rbf"):
         return "no bound is known for this kernel; kernel='rbf' would allow a proof"
     # An indicator soon has one value in every box, so it is not worth expanding in.
-    is_expanded = np.count_nonzero(readout.slopes, axis=0) > 0
-    for table in readout.tables.values():
-        is_expanded |= np.count_nonzero(np.diff(np.sort(table, axis=0), axis=0), axis=0) > 1
+    is_expanded = readout.slopes != 0
+    for j, table in readout.tables.items():
+        n_steps = np.count_nonzero(np.diff(np.sort(table, axis=0), axis=0), axis=0)
+        is_expanded[readout.inputs(j)] = n_steps > 1
     is_expanded[operator.fixed] = False
     if is_expanded.sum() >= len(DEGREES):
         return (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skeverywhere._core.claim import Claim, Readout
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.models.base import Model
 from skeverywhere.models.mlp import MLP
 from skeverywhere.models.monotone import MonotoneMLP
@@ -33,9 +33,11 @@ class Trend(NamedTuple):
 
 def along(readout: Readout, axis: int) -> Trend:
     """Return how each input moves as a column rises."""
-    table = readout.tables.get(axis)
-    steps = Trend.of(readout.slopes[axis, None] if table is None else np.diff(table, axis=0))
-    return Trend(*np.max(steps, axis=1))
+    table, own = readout.tables.get(axis), readout.inputs(axis)
+    steps = Trend.of(readout.slopes[None, own] if table is None else np.diff(table, axis=0))
+    trend = np.zeros((2, len(readout.base)), dtype=bool)
+    trend[:, own] = np.any(steps, axis=1)
+    return Trend(*trend)
 
 
 def follows(trend: Trend, readout: Readout, claim: Claim) -> bool:
@@ -82,10 +84,11 @@ def at_peak(trend: Trend, readout: Readout, domain: Domain) -> tuple[Readout, Do
     for j, axis in enumerate(domain.axes):
         rises, falls = trend.chain(along(readout, j))
         if rises != falls:
-            table = tables.get(j, np.outer([0, axis.high - axis.low], slopes[j]))
+            own = readout.inputs(j)
+            table = tables.get(j, np.outer([0, axis.high - axis.low], slopes[own]))
             end = axis.high if rises else axis.low
             axes[j] = axis._replace(low=end, high=end, levels=(end,))
-            tables[j], slopes[j] = table[[-1 if rises else 0]], 0.0
-            ranges += np.ptp(table, axis=0)
+            tables[j], slopes[own] = table[[-1 if rises else 0]], 0.0
+            ranges[own] = np.ptp(table, axis=0)
     fixed = readout._replace(slopes=slopes, tables=tables)
     return fixed, replace(domain, axes=tuple(axes)), readout.error * ranges

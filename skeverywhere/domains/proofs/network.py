@@ -12,8 +12,8 @@ from sklearn.utils import gen_batches
 from torch import nn
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
-from skeverywhere._core.domain import Domain
-from skeverywhere._core.rows import unwrap_tensor
+from skeverywhere._table.columns import unwrap_tensor
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.branch_and_bound import Operator, Progress, branch_and_bound
 from skeverywhere.domains.proofs.monotone import Trend, at_peak, follows
 from skeverywhere.models.mlp import ACTIVATIONS, MLPFunction
@@ -169,8 +169,9 @@ def prove(
     if max_boxes is None:
         n_weights = sum(parameter.numel() for parameter in function.parameters())
         max_boxes = DEFAULT_WORK // (1000 + n_weights)
-        moves = [*readout.slopes, *(table - table[0] for table in readout.tables.values())]
-        if sum(map(np.any, moves)) > LARGEST_N_AXES:
+        n_axes = len(np.unique(readout.sources[readout.slopes != 0]))
+        n_axes += sum((table != table[0]).any() for table in readout.tables.values())
+        if n_axes > LARGEST_N_AXES:
             max_boxes = min(max_boxes, 255)
     make_bound = partial(bound, function, claim, slack=slack)
     return branch_and_bound(make_bound, readout, domain, claim, max_boxes, progress)

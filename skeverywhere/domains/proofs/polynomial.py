@@ -7,7 +7,7 @@ from scipy import sparse
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.branch_and_bound import (
     Operator,
     Progress,

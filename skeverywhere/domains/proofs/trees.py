@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from skeverywhere._core.claim import Attempt, Claim, Readout
-from skeverywhere._core.domain import Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere.domains.proofs.monotone import Trend, along, follows
 from skeverywhere.models.boosting import BoostedFunction, Boosting
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy.special import expit
 
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.link import LOG
 from skeverywhere._estimators.unwrap import innermost
+from skeverywhere._table.domain import Domain
 from skeverywhere.box import Box
 from skeverywhere.domains.judge import Subject
 from skeverywhere.inspection.displays.base import (

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.interpolate import BSpline
 
-from skeverywhere._core.domain import Axis
+from skeverywhere._table.domain import Axis
 from skeverywhere.models.linear import ByValue
 
 SLOPE_PENALTY = 0.1  # Of first differences, against second ones. It settles lines and gaps.

@@ -15,8 +15,8 @@ from sklearn.utils import _safe_indexing
 from skeverywhere._core.link import LOG
 from skeverywhere._core.objective import cost_and_complementarity, holds, violations
 from skeverywhere._core.problem import ERROR_BOUND, Key, Problem, Solution, Term
-from skeverywhere._core.rows import concatenate
 from skeverywhere._core.tasks import Task
+from skeverywhere._table.frames import concatenate
 from skeverywhere.models.base import Model
 from skeverywhere.models.estimator import AverageFunction, EstimatorModel
 from skeverywhere.solvers.base import Settings, Solver

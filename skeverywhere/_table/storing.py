@@ -1,0 +1,82 @@
+"""One way to store each value, for steps that tell apart what a domain does not.
+
+A scaler rounds float32 to float32, and to an encoder or an imputer None is not NaN.
+"""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from skeverywhere._table.columns import Column, as_array, columns, container_of, is_frame
+from skeverywhere._table.domain import Axis, Domain
+from skeverywhere._table.frames import table, with_columns
+
+
+@dataclass(frozen=True)
+class Storing:
+    """A step that stores rows as their domain does: in 64 bits, with one missing value a column.
+
+    It leaves alone the columns of which the domain knows nothing.
+    """
+
+    domain: Domain
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(axis.is_unknown for axis in self.domain.axes)
+
+    def transform(self, X: Any) -> Any:
+        if not is_frame(X):
+            X = X if sparse.issparse(X) else as_array(X)
+            if X.dtype != object:
+                return _widened(X)
+        given, axes = dict(columns(X)), self.domain.axes
+        if len(given) != len(axes):
+            return X  # The next step names the fault.
+        pairs = zip(axes, given.items(), strict=True)
+        new = {key: stored for a, (key, old) in pairs if (stored := _stored(a, old)) is not old}
+        if not new:
+            return X
+        # Only some containers can hold a given missing value among objects.
+        has_objects = any(column.values.dtype == object for column in new.values())
+        if has_objects and container_of(X) != self.domain.container:
+            every = dict(zip(self.domain.keys, (given | new).values(), strict=True))
+            return table(self.domain.container, every)
+        return with_columns(X, new) if is_frame(X) else table("numpy", given | new)
+
+
+def respelled(domain: Domain, point: np.ndarray, j: int, gap: Any) -> Any:
+    """Return the row at a point, with this missing value in column j."""
+    given = dict(columns(domain.rows(point[None])))
+    given[domain.keys[j]] = Column(np.array([gap], dtype=object))
+    # No other frame has more than one missing value.
+    return table("numpy" if domain.container == "numpy" else "pandas", given)
+
+
+def _stored(axis: Axis, column: Column) -> Column:
+    """Return the column itself, unless the axis stores it in another way."""
+    if axis.is_unknown:
+        return column
+    values, gaps = column.values, column.gaps()
+    if axis.has_labels or axis.dtype == "bool":
+        if not gaps.any():
+            return column
+        stored = axis.column(np.where(gaps, axis.gap, values.astype(object)))
+        # scikit-learn's encoders refuse pandas' NA.
+        return Column(stored.values) if axis.dtype == "string" else stored
+    if values.dtype == object:
+        if not all(issubclass(kind, Real | Decimal) for kind in set(map(type, values[~gaps]))):
+            return column  # The next step may drop it.
+        return Column(np.where(gaps, np.nan, values).astype(np.float64))
+    widened = _widened(values)
+    return Column(widened) if widened is not values or gaps.any() else column
+
+
+def _widened(numbers: Any) -> Any:
+    if numbers.dtype.kind not in "iuf" or numbers.dtype.itemsize >= 8:
+        return numbers
+    return numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
