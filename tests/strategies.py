@@ -45,7 +45,7 @@ class Case:
     shape: tuple[int, int]
     x_scale: float
     y_scale: float
-    alpha: float
+    alpha: float | str
     weights: str | None  # "few" values, zero among them, or eight "decades".
     side: str
     decades: int | None  # That the rows' tolerances span, or None for one tolerance.
@@ -252,10 +252,26 @@ class Case:
         mean = np.average(y, weights=weight)
         return np.sqrt(np.log1p((spread / mean) ** 2)) / 2 * (mean if self.kind == "poisson" else 1)
 
+    @cached_property
+    def ridge(self):
+        """The penalty's strength, and the scale of each column whose weight it multiplies."""
+        X, y, weight = self.data
+        if self.alpha != "auto":
+            return self.alpha, np.ones(X.shape[1])
+        deviation = np.sqrt(np.diag(np.cov(X.T, aweights=weight, ddof=0)))
+        deviation[np.ptp(X[weight > 0], axis=0) == 0] = 1
+        spread = 1.0 if self.classifies else np.sqrt(np.cov(y, aweights=weight, ddof=0))
+        if self.logs:
+            spread = np.sqrt(np.log1p((spread / np.average(y, weights=weight)) ** 2))
+        return 1e-4 * self.slope / spread, deviation
+
+    def penalty(self, coef):
+        return self.ridge[0] / 2 * np.sum((coef * self.ridge[1]) ** 2)
+
     def cost(self, model):
         X, y, weight = self.data
         losses = self.losses(self.outputs(model, X), y)
-        return np.average(losses, weights=weight) + self.alpha / 2 * np.sum(model.coef_**2)
+        return np.average(losses, weights=weight) + self.penalty(model.coef_)
 
     def total_excess(self, model):
         return sum(w @ np.maximum(g, 0) for _, g, w in self.excesses(model).values())
@@ -271,7 +287,7 @@ def plain_cases(kinds=KINDS, names=NAMES, sides=("both", "both", "over", "under"
         "shape": [(30, 3), (8, 3), (80, 3), (30, 2), (8, 10), (30, 10), (80, 10)],
         "x_scale": [1.0, 0.03, 100.0],
         "y_scale": [1.0, 1e-3, 1e4],
-        "alpha": [1e-2, 1e-4, 1.0],
+        "alpha": ["auto", 1e-2, 1e-4, 1.0],
         "weights": [None, "few"],
         "side": sides,
         "decades": [None, 0],
@@ -291,7 +307,7 @@ def cases(**fields):
         "columns": ["dense", "sparse", "one-hot"],
         "x_offset": [0.0, 0.0, 1e3],
         "y_offset": [0.0, 0.0, 1e6],
-        "alpha": [1e-2, 0.0, 1e-4, 1.0],
+        "alpha": ["auto", 1e-2, 0.0, 1e-4, 1.0],
         "weights": [None, "few", "decades"],
         "decades": [None, 0, 3, 9],
     }

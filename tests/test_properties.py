@@ -45,6 +45,22 @@ def test_multipliers_are_clipped(case, gamma):
         assert_allclose(reported, np.maximum(excess, 0), atol=1e-11 * case.scale)
 
 
+@given(plain_cases(names=(), alpha=["auto"], sides=["both"]), st.sampled_from(["auto", 20.0]))
+def test_the_invariants_hold_under_an_automatic_tolerance(case, gamma):
+    model = case.fit(gamma, "quantile" if case.logs or case.kind == "quantile" else "auto")
+    X, y, weight = case.data
+    excess, over, weight = case.excesses(model)[None]
+    assert model.certificate_.status == "optimal" and model.gamma_ in (5, 20)
+    assert_allclose(model.violation_, np.maximum(excess, 0), atol=1e-11 * case.scale)
+    assert np.all((model.dual_coef_ >= 0) & (model.dual_coef_ <= model.gamma_))
+    assert_allclose(model.dual_coef_[(excess > 1e-2 * case.scale) & (weight > 0)], model.gamma_)
+    z, penalty = ordinary_fit(case, weight * (1 + model.dual_coef_))
+    threshold = case.threshold(case.outputs(model, X), y, model.tolerance_)
+    dual = weight @ (case.losses(z, y) + model.dual_coef_ * (case.losses(z, y) - threshold))
+    primal = case.cost(model) + model.gamma_ * weight @ np.maximum(over, 0)
+    assert dual + penalty == case.approx(primal, rel=1e-6)
+
+
 @given(plain_cases())
 def test_a_gamma_above_the_hard_multipliers_gives_the_hard_solution(case):
     hard = case.fit(np.inf)
@@ -57,26 +73,32 @@ def test_a_gamma_above_the_hard_multipliers_gives_the_hard_solution(case):
 
 
 def ordinary_fit(case, weight):
-    """Minimise Σ weight·loss + the penalty with another library. Return outputs and weights."""
-    X, y, _ = case.data
+    """Minimise Σ weight·loss + the penalty with another library. Return outputs and penalty."""
+    strength, scale = case.ridge
+    X, y = case.data[0] / scale, case.data[1]
+    x_scale = 1.0 if case.alpha == "auto" else case.x_scale
+
+    def penalty(coef):
+        return strength / 2 * np.sum((coef / x_scale) ** 2)
+
     # A rotation keeps the penalty, and drops the directions that are only rounding.
     U, size, _ = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)
-    Z = (U * size)[:, size > 1e-9 * size[0]] / case.x_scale
-    alpha = case.alpha / case.x_scale**2
+    Z = (U * size)[:, size > 1e-9 * size[0]] / x_scale
+    alpha = strength / x_scale**2
     if case.classifies:
         twin = LogisticRegression(
             C=1 / alpha if alpha else np.inf, solver="newton-cholesky", tol=1e-12
         )
         with warnings.catch_warnings(action="ignore"):  # It may change its method near the optimum.
             twin.fit(Z, y, weight)
-        return twin.decision_function(Z).reshape(len(y), -1), twin.coef_ / case.x_scale
+        return twin.decision_function(Z).reshape(len(y), -1), penalty(twin.coef_)
     if case.logs:
         kind, unit = PoissonRegressor if case.kind == "poisson" else GammaRegressor, case.scale
         alpha /= weight.sum() * case.loss(unit)
         twin = kind(alpha=alpha, solver="newton-cholesky", tol=1e-13, max_iter=1000)
         with warnings.catch_warnings(action="ignore"):
             twin.fit(Z, y / unit, weight)
-        return unit * twin.predict(Z)[:, None], twin.coef_ / case.x_scale
+        return unit * twin.predict(Z)[:, None], penalty(twin.coef_)
 
     coef, intercept = cp.Variable(Z.shape[1]), cp.Variable()
     residual = Z @ coef + intercept - (y - y.mean()) / case.scale
@@ -86,12 +108,12 @@ def ordinary_fit(case, weight):
         "huber": cp.huber(residual),
         "quantile": cp.maximum((1 / LEVEL - 1) * residual, -residual),
     }[case.kind]
-    penalty = alpha / 2 * case.scale**2 / case.loss(case.scale) * cp.sum_squares(coef)
+    ridge = alpha / 2 * case.scale**2 / case.loss(case.scale) * cp.sum_squares(coef)
     with warnings.catch_warnings(action="ignore"):  # Inaccuracy shows in the comparison.
-        cp.Problem(cp.Minimize(weight @ losses + penalty)).solve(
+        cp.Problem(cp.Minimize(weight @ losses + ridge)).solve(
             "CLARABEL", tol_gap_abs=1e-14, tol_gap_rel=1e-10, tol_feas=1e-12
         )
-    return (y + case.scale * residual.value)[:, None], coef.value * case.scale / case.x_scale
+    return (y + case.scale * residual.value)[:, None], penalty(coef.value * case.scale)
 
 
 @given(cases(names=(), sides=["both"]), GAMMAS | st.just(np.inf))
@@ -99,12 +121,12 @@ def test_strong_duality_with_an_ordinary_fit_as_the_dual(case, gamma):
     model = case.fit(gamma)
     X, y, weight = case.data
     weight = weight / weight.sum()
-    z, coef = ordinary_fit(case, weight * (1 + model.dual_coef_))
+    z, penalty = ordinary_fit(case, weight * (1 + model.dual_coef_))
     losses, threshold = (
         case.losses(z, y),
         case.threshold(case.outputs(model, X), y, model.tolerance_),
     )
-    dual = weight @ losses + case.alpha / 2 * np.sum(coef**2)
+    dual = weight @ losses + penalty
     dual += (weight * model.dual_coef_) @ (losses - threshold)
     assert dual == case.approx(model.certificate_.primal, rel=1e-6)
     assert dual == case.approx(model.certificate_.dual, rel=1e-6)
@@ -131,7 +153,7 @@ def test_strong_duality_with_several_constraints(case, gamma):
             - weight @ monotonic * case.slope * step[1]
             + torch.tensor(required / 4) @ losses(theta, *case.cases[:2])
             - required @ case.loss(case.cases[2]) / 4
-            + case.alpha / 2 * theta[:-1].square().sum()
+            + case.ridge[0] / 2 * (theta[:-1] * torch.tensor(case.ridge[1])).square().sum()
         )
 
     theta = torch.tensor(np.append(model.coef_, model.intercept_))
