@@ -5,8 +5,13 @@ move or change their names. To change their fields, raise the version and add a 
 """
 
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.utils import Bunch
 
 from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.losses import base, deviance, logits, residual
@@ -80,6 +85,8 @@ def new_estimator(cls: type[T], format_version: int) -> T:
 
 def to_plain(value: Any) -> Any:
     """Replace our private objects by dicts."""
+    if type(value) is Result:
+        value = _with_frames(value, Domain.points)
     if type(value) in TAGS:
         fields = value._asdict() if hasattr(value, "_asdict") else value.__getstate__() or {}
         return {KIND: TAGS[type(value)]} | {k: to_plain(v) for k, v in fields.items()}
@@ -99,7 +106,29 @@ def from_plain(value: Any) -> Any:
         return kind(**fields)
     made: Any = object.__new__(kind)
     getattr(made, "__setstate__", vars(made).update)(fields)
-    return made
+    return _with_frames(made, _restored) if kind is Result else made
+
+
+def _with_frames(result: Result, convert: Callable[[Domain, Any], Any]) -> Result:
+    """Convert the frames of points of the domain. skops can store them only as coordinates."""
+    domain, certificate = result.encoder.domain, result.certificate
+    if domain is None or domain.container == "numpy":
+        return result
+    found = {
+        name: Bunch(**each | {"points_": convert(domain, each.points_)})
+        for name, each in result.by_constraint.items()
+        if "points_" in each
+    }
+    verdicts = {
+        name: each if each.rows is None else replace(each, rows=convert(domain, each.rows))
+        for name, each in certificate.verdicts.items()
+    }
+    certificate = replace(certificate, verdicts=verdicts)
+    return replace(result, by_constraint={**result.by_constraint, **found}, certificate=certificate)
+
+
+def _restored(domain: Domain, stored: Any) -> Any:
+    return domain.rows(stored) if isinstance(stored, np.ndarray) else stored  # Format 2 has frames.
 
 
 def migrated(state: State) -> State:
