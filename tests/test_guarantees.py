@@ -370,7 +370,7 @@ def test_the_papers_bound_needs_equal_weights():
     model = PointwiseConstrainedRegressor(0.4)
     plain = generalization_bound(model.fit(X, y), X, y, **LIMITS)
     assert generalization_bound(model.fit(X, y, np.full(30, 7)), X, y, **LIMITS) == plain
-    with pytest.warns(UserWarning, match="equal sample weights"):
+    with pytest.raises(ValueError, match="equal sample weights"):
         generalization_bound(model.fit(X, y, np.arange(30)), X, y, **LIMITS)
 
 

@@ -97,7 +97,7 @@ def export_c(
 
     if columns.domain is None:
         rounding, statement = guessed(result, program, columns), UNMEASURED
-        effect = f"may be {rounding.allowance:.2g}, by a guess that domain= would replace"
+        effect = "was not measured, and this is a guess from the model's sums: pass domain="
     else:
         rounding = measured(estimator, program, columns)
         error = rounded_up(rounding.errors.max(), 2)

@@ -1,7 +1,6 @@
 """The paper's bounds on how far the training objective is from the population's."""
 
 import math
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -213,7 +212,6 @@ def _is_learned(tolerance: object) -> bool:
 
 def _check_supported(estimator: Any, result: Result, is_alone: bool) -> None:
     hard, weights = math.isinf(result.gamma), result.sample_weight
-    is_weighted = weights is not None and weights.min() < weights.max()
     # Only a single threshold, shared by all rows and both sides, is paid for when it is learned.
     may_learn = not (hard or np.ndim(result.tolerance) or result.bounded_loss.sides()[1:])
     needs = {
@@ -223,7 +221,7 @@ def _check_supported(estimator: Any, result: Result, is_alone: bool) -> None:
         "no other objective or constraint": not (
             estimator.objective or result.constraints or result.requirements
         ),
-        "a finite gamma, or else equal sample weights": not (hard and is_weighted),
+        "equal sample weights": weights is None or weights.min() == weights.max(),
         "a tolerance given in advance": may_learn or not _is_learned(estimator.tolerance),
         "a finite gamma, or else an 'optimal' fit": (
             not hard or result.certificate.status == "optimal"
@@ -236,12 +234,6 @@ def _check_supported(estimator: Any, result: Result, is_alone: bool) -> None:
         raise ValueError(
             f"generalization_bound needs {' and '.join(unmet)}. violation_bound works for every "
             "model, on held-out rows."
-        )
-    if is_weighted:
-        warnings.warn(
-            "The theorem needs equal sample weights, so this bound may be false for a weighted "
-            "fit. Use violation_bound, on held-out rows.",
-            stacklevel=3,
         )
 
 
