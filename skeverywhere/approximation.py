@@ -23,7 +23,7 @@ from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.models.kernel import Kernel
 from skeverywhere.models.polynomial import Polynomial
 from skeverywhere.models.spline import Spline
-from skeverywhere.requirements import Approximates, Bounded
+from skeverywhere.requirements import Approximates, Bounded, Requirement
 from skeverywhere.tolerances import Relative, is_smallest
 
 __all__ = ["approximate"]
@@ -32,9 +32,11 @@ NAME = "function"
 HIGHEST_DEGREE, MOST_TERMS = 40, 1500  # Of the polynomials that are tried in turn.
 POINTS_PER_TERM, MOST_CELLS = 4, 5000
 PATIENCE = 6  # Degrees that may gain nothing on a conflict with other requirements.
+MOST_BLURRED = 3  # Degrees that may fail by rounding alone, which a higher one seldom mends.
 KERNEL_ALPHA = 1e-10  # There is no noise to smooth away.
-HIGHER = "A higher one needs model=, or more evaluations. At a jump or a kink, use a Spline."
-STUCK = "The last ones gained little: check that the function itself meets the requirements."
+HIGHER = "A higher degree needs model=. At a jump or a kink, use a Spline."
+UNAFFORDABLE = "A higher degree needs more evaluations: raise max_evaluations."
+STUCK = "The last degrees gained little: check that the function itself meets the requirements."
 
 
 def approximate(
@@ -81,12 +83,16 @@ def approximate(
     Raises
     ------
     InfeasibleToleranceError
-        If no such model meets the tolerance. It gives a lower bound on those that one might.
+        If it is proved that no such model meets the tolerance. It gives a lower bound on those that
+        one might. Without `model`, it names the highest degree of which that is proved.
+    ValueError
+        If the tolerance is finer than the rounding of the function's values.
 
     Warns
     -----
     ConvergenceWarning
-        If the evaluations or the rounds ran out first. It says what was reached.
+        If the evaluations or the rounds ran out first, and it says what was reached. Or if too few
+        evaluations were left to check the model.
 
     Examples
     --------
@@ -153,39 +159,61 @@ def _design_size(model: Any, evaluations: Evaluations) -> int:
     return int(min(size, max(budget / 4, 1.25 * least)))
 
 
-@torch_defaults()
-def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
+def _fitter(
+    estimator: PointwiseConstrainedRegressor, evaluations: Evaluations
+) -> ApproximationFitter:
     domain, model = evaluations.domain, resolve_model(estimator.model)
     model._validate()
     size = _design_size(model, evaluations)
     # A later degree takes over all that is known, but leaves the verdict its share.
-    if len(evaluations) + size <= 0.75 * evaluations.budget:
+    is_affordable = len(evaluations) + size <= 0.75 * evaluations.budget
+    if is_affordable or len(evaluations) < size:  # It needs more points than terms in any case.
         points = evaluations.design(size, chebyshev=isinstance(model, Polynomial))
-    else:
+    if not is_affordable:
         points = evaluations.points
     fitter = estimator._fitter(domain.rows(points), evaluations(points), None, Group())
     assert isinstance(fitter, ApproximationFitter)
-    estimator._publish(fitter.follow(NAME))
+    return fitter
 
 
+@torch_defaults()
+def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
+    estimator._publish(_fitter(estimator, evaluations).follow(NAME))
+
+
+@torch_defaults()
 def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
     bounds: list[float] = []  # On the tolerance, for the degrees that other requirements held back.
+    n_blurred = 0
     for degree in range(1, HIGHEST_DEGREE + 1):
         n_next = Polynomial(degree + 1)._n_terms(evaluations.domain)
-        is_last = degree == HIGHEST_DEGREE or n_next > min(MOST_TERMS, evaluations.budget / 2)
+        is_highest = degree == HIGHEST_DEGREE or n_next > MOST_TERMS
+        is_last = is_highest or n_next > evaluations.budget / 2
+        fitter = _fitter(estimator.set_params(model=Polynomial(degree)), evaluations)
         try:
-            _fit(estimator.set_params(model=Polynomial(degree)), evaluations)
+            result = fitter.follow(NAME) if fitter.can_follow(NAME) else None
         except InfeasibleToleranceError as error:
             _refuse_out_of_range(estimator.constraints, evaluations)
-            bounds = [*bounds, error.smallest_tolerance] if len(error.constraints) > 1 else []
-            is_stuck = len(bounds) > PATIENCE and bounds[-1] > 0.9 * bounds[-1 - PATIENCE]
-            if is_last or is_stuck or math.isinf(error.smallest_tolerance):
-                advice = STUCK if is_stuck else HIGHER
-                error.add_note(f"Every degree up to {degree} was tried. {advice}")
+            # Required cases fit some degree in the end, but a shape that is wrong fits none.
+            others = [estimator.constraints[name] for name in error.constraints if name != NAME]
+            is_held_back = others and all(isinstance(each, Requirement) for each in others)
+            bounds = [*bounds, error.smallest_tolerance] if is_held_back else []
+            is_stuck = len(bounds) > PATIENCE and bounds[-1] >= 0.9 * bounds[-1 - PATIENCE]
+            if is_highest or is_stuck or (is_last and math.isinf(error.smallest_tolerance)):
+                error.args = (f"For polynomials up to degree {degree}: {error}",)
+                error.add_note(STUCK if is_stuck else HIGHER)
                 raise
+            result = None
+        if result is None and is_last:
+            result = fitter.approach(NAME)
+            advice = HIGHER if is_highest else UNAFFORDABLE
+            result = replace(result, warning=f"{result.warning} {advice}")
+        if result is None:
             continue
-        is_refuted = estimator._result.certificate.failed
-        if not is_refuted or is_last or len(evaluations) > 0.75 * evaluations.budget:
+        n_blurred += fitter.is_near_rounding
+        is_last |= n_blurred == MOST_BLURRED or len(evaluations) > 0.75 * evaluations.budget
+        if is_last or not result.certificate.failed:
+            estimator._publish(result)
             return
 
 

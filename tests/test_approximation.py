@@ -24,6 +24,7 @@ from skeverywhere import (
     InfeasibleToleranceError,
     Polynomial,
     Relative,
+    RequiredCases,
     Spline,
     approximate,
     verify,
@@ -201,6 +202,59 @@ def test_a_budget_that_runs_out_says_what_was_reached():
     assert abs(fit.predict(rows) - functions.borehole(rows)) > 2.1
 
 
+def test_degrees_that_the_budget_cannot_pay_for_are_not_called_infeasible():
+    assert approximate(wave, SQUARE, 1e-3).model.degree > 6
+    with pytest.warns(ConvergenceWarning, match="A higher degree needs more evaluations"):
+        fit = approximate(wave, SQUARE, 1e-3, max_evaluations=60)
+    assert (fit.certificate_.status, verdict(fit).status) == ("not_converged", "refuted")
+    assert fit.tolerance == 1e-3
+
+
+def test_required_cases_that_a_low_degree_cannot_meet_get_a_higher_one():
+    x = np.array([[0.0], [0.5], [1.0]])
+    fit = approximate(exp, LINE, 0.2, constraints={"ends": RequiredCases(x, exp(x), 1e-6)})
+    assert fit.model.degree == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_check_that_the_budget_cut_short_is_named(seed):
+    def cone(X):
+        return np.linalg.norm(X - [0.31, 0.62, 0.47, 0.73], axis=1)
+
+    box = Box(dict.fromkeys(range(4), (0, 1)))
+    with pytest.warns(ConvergenceWarning, match="evaluations were left to check"):
+        approximate(cone, box, 0.3, max_evaluations=300, random_state=seed)
+    assert (
+        verdict(approximate(exp, LINE, 1e-3, max_evaluations=300, random_state=seed)).worst < 1e-3
+    )
+
+
+@pytest.mark.parametrize("low", [1.001, 1.00001])
+def test_the_smallest_relative_error_beside_a_zero_is_near_the_rounding(low):
+    x, digits = np.linspace(low, 2, 2001)[:, None], np.finfo(float).eps / np.log(low)
+    options = {"model": Polynomial(16)}
+    fits = [
+        approximate(lambda X: np.log(X), Box({0: (low, 2)}), Relative("smallest"), **options),
+        Regressor(Relative("smallest"), np.inf, **options).fit(x, np.log(x[:, 0])),
+    ]
+    for fit in fits:
+        assert fit.certificate_.feasible
+        assert np.abs(fit.predict(x) / np.log(x[:, 0]) - 1).max() < 2e-12 + 8 * digits
+
+
+@pytest.mark.parametrize("tolerance", [1e-13, 1e-14])
+def test_a_tolerance_just_above_the_rounding_is_met(tolerance):
+    fit = approximate(exp, LINE, tolerance)
+    assert np.abs(fit.predict(POINTS) - exp(POINTS)).max() <= tolerance
+
+
+def test_a_miss_too_small_to_prove_ends_the_rounds():
+    function = Counted(exp)
+    with pytest.warns(ConvergenceWarning, match="near the rounding"):
+        fit = approximate(function, LINE, 1e-14, model=Polynomial(10))
+    assert verdict(fit).status == "refuted" and len(function.batches) < 50
+
+
 def test_a_function_may_change_its_argument_and_return_a_column():
     def doubled(X):
         X *= 2
@@ -218,6 +272,8 @@ def test_a_function_may_change_its_argument_and_return_a_column():
         (lambda X: X[:, 0] - 0.3, Relative(0.1), {}, "Give Relative a minimum"),
         (LinearRegression(), 0.1, {}, "pass its predict"),
         (exp, 0, {}, "> 0"),
+        (exp, 1e-15, {}, "finer than the rounding.*Raise it to"),
+        (lambda X: exp(40 * X), Relative(1e-3), {}, "finer than the rounding.*logarithm"),
         (exp, "smallest", {}, "needs a model"),
         (exp, "smallest", {"model": "mlp"}, "can be proved only"),
         (exp, 0.1, {"model": Polynomial(20), "max_evaluations": 30}, "at least 42"),

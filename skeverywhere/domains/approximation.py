@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from scipy.special import expit, logit
 
-from skeverywhere._core.digits import EPS
+from skeverywhere._core.digits import EPS, rounded_up
 from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.residual import AbsoluteError
 from skeverywhere._core.problem import Function, Term
 from skeverywhere._core.rows import Rows
 from skeverywhere._core.tasks import Task
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._fitting.smallest import last_digits
 from skeverywhere._table.domain import Domain
 from skeverywhere.domains.evaluations import ERROR, Errors, Evaluations
 from skeverywhere.domains.imposition import Block, Imposition
@@ -26,6 +27,7 @@ BAND = "band"
 MARGIN = 0.05  # Of the tolerance. Between its points the error bulges.
 # Evaluations for each column: in the first design, in a round's search, and in a verdict's.
 DESIGN, LIGHT_SEARCH, STRONG_SEARCH = 128, 400, 8000
+LEAST_CHECK, CHECK_GROWTH = 50, 10  # A verdict needs so many, and this factor more per column.
 MOST_ADDED = 100  # In a round, of the worst points and of a random choice of the others.
 FAR_OUTPUT = 800.0  # A logit or a logarithm beyond this rounds to its limit.
 
@@ -40,9 +42,11 @@ class Approximation(Imposition):
         domain: Domain,
         task: Task,
         encode: Callable[[np.ndarray], Rows],
+        is_solved_exactly: bool,
     ) -> None:
         super().__init__(name, ERROR, domain, task)
         self.requirement, self._task, self._encode = requirement, task, encode
+        self._is_solved_exactly = is_solved_exactly
         self.set_limit(requirement._range()[1], MARGIN)
         self.n_axes = min(max(int((domain.high > domain.low).sum()), 1), 16)
         if isinstance(requirement.function, Evaluations):
@@ -53,6 +57,7 @@ class Approximation(Imposition):
             self.evaluations.design(DESIGN * self.n_axes)
         self._light = int(min(LIGHT_SEARCH * self.n_axes, max(self.evaluations.budget / 16, 4)))
         self._strong = int(min(STRONG_SEARCH * self.n_axes, self.evaluations.budget / 4))
+        self._n_checked = 0  # The evaluations that the last verdict had for its search.
         self._imposed = np.empty(0, dtype=int)
         self._add_points(np.arange(len(self.evaluations))[:: len(self.evaluations) // 5000 + 1])
 
@@ -72,6 +77,17 @@ class Approximation(Imposition):
     def is_out_of_evaluations(self) -> bool:
         """Whether just enough is left for a verdict, which is then on a model that is final."""
         return len(self.evaluations) + self._light + self._strong > self.evaluations.budget
+
+    @property
+    def weak_check(self) -> str:
+        """Say so, if the budget left the last verdict too few evaluations to mean much."""
+        needed = min(LEAST_CHECK * CHECK_GROWTH ** (self.n_axes - 1), STRONG_SEARCH * self.n_axes)
+        if self._n_checked >= needed:
+            return ""
+        return (
+            f"Only {self._n_checked:,} evaluations were left to check {self.name!r}, too few to "
+            f"find its worst error. Raise max_evaluations to {4 * needed:,} or more."
+        )
 
     def band(self, limit: float, slack: float = 0.0) -> Term:
         """Return the bound on the imposed points at a tolerance, in terms of the outputs."""
@@ -106,8 +122,9 @@ class Approximation(Imposition):
     def judge(self, evaluate: Evaluate, *, tighten: bool) -> tuple[Verdict, bool]:
         """Search hard. With `tighten`, add what that finds, if a later verdict can be paid for."""
         errors, left = self._errors(evaluate), self.evaluations.budget - len(self.evaluations)
-        if left >= 4:
-            errors.search(int(left if left < 2 * self._strong else self._strong))
+        self._n_checked = int(left if left < 2 * self._strong else self._strong)
+        if self._n_checked >= 4:
+            errors.search(self._n_checked)
         can_repeat = len(self.evaluations) + self._strong <= self.evaluations.budget
         added = tighten and can_repeat and self._add_peaks(errors)
         if not added and math.isnan(self.requirement._range()[1]):
@@ -122,7 +139,9 @@ class Approximation(Imposition):
         return Errors(self.requirement, self.evaluations, predict)
 
     def _add_peaks(self, errors: Errors) -> bool:
-        if not self.is_near_limit(errors.known).any():
+        # More points are no help to a solver that could not meet those that it had.
+        is_stuck = errors.known[self._imposed].max() > self.claim.limit and self._is_solved_exactly
+        if is_stuck or not self.is_near_limit(errors.known).any():
             return False
         peaks = errors.peaks(self.aim, 8 * MOST_ADDED)
         worst, others = np.split(peaks[~np.isin(peaks, self._imposed)], [MOST_ADDED])
@@ -131,14 +150,32 @@ class Approximation(Imposition):
 
     def _add_points(self, index: np.ndarray) -> None:
         self._check_signs()
+        self._check_digits()
         if not len(index):
             return
         rows = self._encode(self.evaluations.points[index])
         if BAND in self.blocks:
             rows = self.blocks[BAND].term.inputs[0][1].extended(rows)
         self._imposed = np.r_[self._imposed, index]
+        points = self.evaluations.points[self._imposed]
         term = replace(self.term(((1.0, rows),), self.scales), loss=AbsoluteError())
-        self.blocks[BAND] = Block(term, self.evaluations.points[self._imposed], True)
+        self.blocks[BAND] = Block(term, points, True, np.ones(len(points)))
+
+    def _check_digits(self) -> None:
+        values, tolerance = self.evaluations.values, self.requirement.tolerance
+        least = last_digits(self._task) / self.requirement._scales(values).min()
+        if self._task.outputs_are_predictions and self.requirement._range()[1] < least:
+            remedy = f"Raise it to {rounded_up(10 * least, 1):g} or more."
+            if isinstance(tolerance, Relative):
+                remedy = (
+                    "Raise it, give Relative a minimum of "
+                    f"{rounded_up(10 * last_digits(self._task), 1):g} or more, or approximate the "
+                    "function's logarithm."
+                )
+            raise ValueError(
+                f"The tolerance {tolerance!r} is finer than the rounding of a model whose "
+                f"predictions range from {values.min():.3g} to {values.max():.3g}. {remedy}"
+            )
 
     def _check_signs(self) -> None:
         tolerance, values = self.requirement.tolerance, self.evaluations.values

@@ -8,6 +8,7 @@ from skeverywhere._core.problem import BOUND, Conflict, Feasibility
 from skeverywhere._core.rows import Table
 from skeverywhere._fitting.compilation import blaming
 from skeverywhere._fitting.fitter import Callback, Request, Solved
+from skeverywhere._fitting.monitor import Monitor
 from skeverywhere._fitting.reporting import NOT_EXACT
 from skeverywhere._fitting.result import Result
 from skeverywhere._fitting.smallest import just_above, rounding, trials
@@ -24,6 +25,9 @@ CLOSE_ROUNDS = 64  # Before it grows, divided among the columns.
 # The share of that room that a solve may use. With next to none, a curve's error equioscillates.
 CURVE_ROOM, SURFACE_ROOM = 5e-4, 0.43
 FAR_FROM_SMALLEST = "The search had to allow that much room. A number in between may be met too."
+NEAR_ROUNDING = (
+    "The tolerance is near the rounding of the predictions. Raise it, or give Relative a minimum."
+)
 OUT_OF_EVALUATIONS = "The function's evaluations ran out: raise max_evaluations, or the tolerance."
 
 
@@ -52,9 +56,34 @@ class ApproximationFitter(ExchangeFitter):
         if asks_smallest:
             self._least[self._oracle.approximations[name]] = 0.0
 
+    def can_follow(self, name: str) -> bool:
+        """Say whether a model was found that meets the points so far, or raise a proof of none."""
+        each = self._oracle.approximations[name]
+        conflict, nearest = self._examine(each, each.claim.limit)
+        if conflict and math.isinf(conflict.factor):
+            raise self._worded(conflict, math.inf)
+        if conflict:
+            raise self._out_of_reach(each, conflict)
+        return each.worst_imposed(nearest) <= (1 + SMALLEST_ROOM) * each.claim.limit
+
     def follow(self, name: str) -> Result:
         """Fit rows that the function labelled, and report its tolerance as their hard bound."""
-        solved, each = self._optimize(None, math.inf, None), self._oracle.approximations[name]
+        return self._as_bound(name, self._optimize(None, math.inf, None))
+
+    def approach(self, name: str) -> Result:
+        """Come as near to a function as the points so far allow, if not within its tolerance."""
+        each = self._oracle.approximations[name]
+        wanted, self._least[each] = each.claim.limit, 0.0
+        self._aim_at_smallest(each, GREATEST_ROOM)
+        del self._least[each]
+        solved = self._solve_inside(None, math.inf, None)
+        each.set_limit(wanted, 0.0)
+        with Monitor("domain", self.spec.verbose) as monitor:
+            self._judge(solved, monitor, tighten=False)
+        return self._as_bound(name, solved)
+
+    def _as_bound(self, name: str, solved: Solved) -> Result:
+        each = self._oracle.approximations[name]
         rule = each.requirement.tolerance
         rule = sized(rule, each.claim.limit) if is_smallest(rule) else rule
         bounds = evaluate_tolerance(rule, self.data.full)
@@ -83,7 +112,8 @@ class ApproximationFitter(ExchangeFitter):
         share = CURVE_ROOM if each.n_axes == 1 and room == SMALLEST_ROOM else SURFACE_ROOM
         limit = just_above(least, task, each.scales, room)
         aim = (1 + share * room) * least if least else limit / 2
-        each.set_limit(limit, 1 - aim / limit, slack=rounding(task) / 100)
+        slack = min(rounding(task) / 100, (limit - aim) * each.scales.min() / 2)
+        each.set_limit(limit, 1 - aim / limit, slack)
 
     def _solve_bare(
         self, tolerance: Request, gamma: float, callback: Callback | None = None
@@ -132,13 +162,24 @@ class ApproximationFitter(ExchangeFitter):
             others.points | {each.name: points},
         )
 
+    @property
+    def is_near_rounding(self) -> bool:
+        """Whether a tolerance is so fine that rounding, and not the model, may decide the fit."""
+        return any(
+            each.claim.limit * each.scales.min() < rounding(self.data.train.task)
+            for each in self._oracle.approximations.values()
+        )
+
     def _advice(self) -> str:
         approximations = self._oracle.approximations.values()
         is_out = any(each.is_out_of_evaluations for each in approximations)
+        if not is_out and self.is_near_rounding:
+            return NEAR_ROUNDING
         return OUT_OF_EVALUATIONS if is_out else super()._advice()
 
     def _result(self, solved: Solved) -> Result:
         result = super()._result(solved)
+        warnings = [result.warning]
         for each, least in self._least.items():
             if each.claim.limit > just_above(least, solved.problem.task, each.scales, 0.01):
                 advice = OUT_OF_EVALUATIONS if each.is_out_of_evaluations else FAR_FROM_SMALLEST
@@ -146,5 +187,6 @@ class ApproximationFitter(ExchangeFitter):
                     f"The tolerance reached for {each.name!r} is {each.claim.limit:.6g}, and "
                     f"the smallest possible may be as low as {least:.6g}. {advice}"
                 )
-                result = replace(result, warning=f"{result.warning} {warning}".strip())
-        return result
+                warnings.append(warning)
+        warnings += [each.weak_check for each in self._oracle.approximations.values()]
+        return replace(result, warning=" ".join(filter(None, warnings)))

@@ -19,7 +19,9 @@ from skeverywhere.models.linear import Identity, LinearFunction, featurize
 
 MOST_ROUNDS = 12
 LARGEST_MATRIX = 2**26
-T_SCALE = 1e5  # Each t is the weight of a feature so large that alpha has no hold on it.
+# Each t is the weight of a feature so large that alpha has little hold on it. With none at all the
+# Hessian would be singular, and the solves slow.
+T_SCALE = 1e2
 
 
 def binding_points(

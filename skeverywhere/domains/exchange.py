@@ -168,7 +168,9 @@ class ExchangeFitter(Fitter):
                     return solved
             except InfeasibleToleranceError as error:
                 strict = [each for each in strict if each.name in error.constraints] or strict
-            self._solve_bare(tolerance, gamma)  # Only this can prove a conflict.
+            bare = self._solve_bare(tolerance, gamma)  # Only this can prove a conflict.
+            if bare.solution.lacks_room:
+                return bare
             for each in strict:
                 self._oracle.loosen(each)
         return self._solve_bare(tolerance, gamma, callback)

@@ -21,6 +21,7 @@ from skeverywhere.domains.search import coefficients
 SMALLEST_MARGIN, GREATEST_MARGIN = 1e-13, 5e-2
 FEATURE_ROUNDING = 1e-12  # Of the targets' spread. A stencil's features are only as exact as this.
 SUFFICIENT = "sufficient"  # The shape of conditions that imply the claim, and ask for more.
+DIFFERENCES = "differences"  # The shape of all stencils on fixed features.
 SIGN_UNIT = 2.0**-40  # A stencil's weights are multiples of this, so that they add up exactly.
 
 
@@ -30,6 +31,7 @@ class Block(NamedTuple):
     term: Term
     points: np.ndarray  # Where in the domain each binds.
     necessary: bool  # Whether the claim implies them, so that they can prove a conflict.
+    gains: np.ndarray  # By which each magnifies the rounding of the features.
 
 
 class Imposition:
@@ -79,9 +81,10 @@ class Imposition:
     def terms(self, *, bare: bool) -> Iterator[tuple[Hashable, Term]]:
         """Yield the hard terms. `bare` ones are implied by the claim: they ask for nothing more."""
         limit, slack = (self.claim.limit, self._slack) if bare else (self.aim, 0.0)
-        for shape, (term, _, necessary) in self.blocks.items():
+        for shape, (term, _, necessary, gains) in self.blocks.items():
             if necessary or not bare:
-                yield shape, replace(term, tolerance=limit * self._factors(shape) + slack)
+                limits = limit * self._factors(shape) + torch.tensor(slack * gains)
+                yield shape, replace(term, tolerance=limits)
 
     def sufficient_points(self) -> np.ndarray:
         """Return where the inequalities bind that ask for more than the claim."""
@@ -103,8 +106,7 @@ class Imposition:
         factors = np.full(len(norms), self._width**self.claim.order)
         if norms.any():
             factors[norms > 0] *= norms[norms > 0].min() / norms[norms > 0]
-        rows = factors[:, None] * conditions.rows
-        inputs = (1.0, FeatureRows(rows)), (-1.0, FeatureRows(np.zeros_like(rows)))
+        inputs = _on_weights(factors[:, None] * conditions.rows)
         shape = "exact" if conditions.exact else SUFFICIENT
         self._add(shape, inputs, factors, conditions.points, conditions.exact)
 
@@ -114,7 +116,9 @@ class Imposition:
             return False
         weights = coefficients(self.claim, stencils)
         views = list(map(encode, stencils.transpose(1, 0, 2)))
-        asks = _can_move(weights, views) | (self.claim.limit < 0 or self.claim.order == 0)
+        if self.claim.order and isinstance(views[0], FeatureRows):
+            return self._add_differences(stencils, weights, views)
+        asks = ~views[0].same_as(views[-1]) | (self.claim.limit < 0 or self.claim.order == 0)
         factors = 1 / np.abs(weights).max(axis=1)
         signs = np.round(weights * factors[:, None] / SIGN_UNIT) * SIGN_UNIT
         if self.claim.order:
@@ -127,6 +131,23 @@ class Imposition:
             inputs = tuple(zip(shape[:-1].tolist(), subsets, strict=True))
             points = stencils[alike, self.claim.order // 2]
             self._add(tuple(shape), inputs, factors[alike], points, True)
+        return bool(asks.any())
+
+    def _add_differences(
+        self, stencils: np.ndarray, weights: np.ndarray, views: list[Rows]
+    ) -> bool:
+        """Take the differences of fixed features once, so that all stencils make one term."""
+        features, factor = np.array([view.data for view in views]), self._width**self.claim.order
+        weights = factor * weights.T[:, :, None]
+        rows = (weights * (features - features[0])).sum(axis=0)
+        # What rounding leaves of a sum that cancels must not become a constraint.
+        rows *= abs(rows) > 8 * EPS * abs(weights * features).sum(axis=0)
+        # A difference that is zero for every model allows no margin.
+        asks = rows.any(axis=1) | (self.claim.limit < 0)
+        if asks.any():
+            factors, points = np.full(asks.sum(), factor), stencils[asks, self.claim.order // 2]
+            gains = abs(weights[:, asks, 0]).max(axis=0)
+            self._add(DIFFERENCES, _on_weights(rows[asks]), factors, points, True, gains)
         return bool(asks.any())
 
     def term(self, inputs: Inputs, limits: np.ndarray) -> Term:
@@ -142,16 +163,15 @@ class Imposition:
         factors: np.ndarray,
         points: np.ndarray,
         necessary: bool,
+        gains: float | np.ndarray = 1.0,
     ) -> None:
-        term = self.term(inputs, factors)
+        term, gains = self.term(inputs, factors), np.full(len(factors), gains)
         if (old := self.blocks.get(shape)) is not None:
             term, points = old.term.extended(term), np.vstack([old.points, points])
-        self.blocks[shape] = Block(term, points, necessary)
+            gains = np.append(old.gains, gains)
+        self.blocks[shape] = Block(term, points, necessary, gains)
 
 
-def _can_move(weights: np.ndarray, views: list[Rows]) -> np.ndarray:
-    """Mark the stencils whose difference is not zero for every model, which allows no margin."""
-    if not isinstance(views[0], FeatureRows):
-        return ~views[0].same_as(views[-1])
-    parts = weights.T[:, :, None] * np.array([view.data for view in views])
-    return (np.abs(parts.sum(axis=0)) > 64 * EPS * np.abs(parts).sum(axis=0)).any(axis=1)
+def _on_weights(rows: np.ndarray) -> Inputs:
+    """Return the inputs whose combination is `rows` times the weights, with no intercept."""
+    return (1.0, FeatureRows(rows)), (-1.0, FeatureRows(np.zeros_like(rows)))

@@ -19,9 +19,11 @@ from skeverywhere.domains.imposition import Imposition
 from skeverywhere.domains.judge import Subject, judge
 from skeverywhere.domains.proofs.additive import conditions
 from skeverywhere.domains.proofs.branch_and_bound import Progress
+from skeverywhere.domains.proofs.polynomial import check_provable
 from skeverywhere.domains.prover import ADDITIVE, Prover
 from skeverywhere.domains.search import estimates, search, stencils_at
 from skeverywhere.models.linear import FeatureMap, LinearFunction
+from skeverywhere.models.polynomial import ChebyshevFeatures
 from skeverywhere.requirements import Approximates, Requirement
 
 
@@ -36,6 +38,7 @@ class Budget(NamedTuple):
 
 MARGIN_GROWTH = 1.2  # In each round that still finds points.
 N_SAMPLES, MOST_ADDED = 1000, 200  # Of the random stencils in a round.
+N_NEARBY, NEARBY = 100, 0.3  # Stencils around the worst one, within this share of each axis.
 ROUND_EVALUATIONS, LAST_EVALUATIONS = 4000, 50_000  # The last is for a requirement with no proof.
 LINEAR = Budget(60, 1e-3, (0.0, 1e-5, 1e-3))
 NETWORK = Budget(4, 2e-2, (0.0, 2e-2, 1e-1), n_first_points=256)  # A round is a whole training.
@@ -58,6 +61,7 @@ class Separation:
         self.additive_bounds: list[Imposition] = []
         self.approximations: dict[str, Approximation] = {}
         self._direct: set[Imposition] = set()  # Conditions on the weights stand for these.
+        self._resting: list[Imposition] = []
         self._attempts: tuple[Function | None, dict[tuple[object, ...], Attempt]] = None, {}
         # Not the fit's own seed, so that a convex fit is the same every time.
         self._rng = np.random.default_rng(0)
@@ -68,6 +72,8 @@ class Separation:
 
     def impose(self, name: str, claim: Claim) -> None:
         """Take on a claim, with the inequalities that are known before any solve."""
+        if isinstance(self._features, ChebyshevFeatures):
+            check_provable(self._features)
         each = Imposition(name, claim, self.domain, self._task)
         self.impositions.append(each)
         each.set_margin(self.budget.margin)
@@ -83,7 +89,9 @@ class Separation:
 
     def approximate(self, name: str, requirement: Approximates) -> None:
         """Take on a function, with the points at which it is known."""
-        each = Approximation(name, requirement, self.domain, self._task, self.encode)
+        each = Approximation(
+            name, requirement, self.domain, self._task, self.encode, self._features is not None
+        )
         if self._features is None:
             self.budget = NETWORK._replace(n_rounds=NETWORK_APPROXIMATION_ROUNDS)
             each.set_margin(NETWORK_APPROXIMATION_MARGIN)
@@ -122,23 +130,32 @@ class Separation:
 
     def add_violations(self, function: Function) -> bool:
         """Add the points that a light search finds too near a limit. Say whether there were any."""
-        added, evaluate = False, partial(self._evaluate, function)
-        for each in self.impositions:
-            if isinstance(each, Approximation):
-                added |= each.add_violations(evaluate)
-            elif each in self._direct:
-                if not self.attempt(function, each.claim).proved:
-                    added |= self._add_conditions(each, function)
-            elif self._is_exact:  # The proof is cheaper than a search.
-                suspects = self.attempt(function, each.claim).suspects
-                added |= self._add_stencils(each, function, self._around(each.claim, suspects))
-            else:
-                found = search(evaluate, self.domain, each.claim, ROUND_EVALUATIONS, self._rng)
-                samples = self._random_stencils(each.claim, N_SAMPLES)
-                if self._add_stencils(each, function, found.stencils, samples):
-                    # Between its points the model bulges, by less and less. Meet it half way.
-                    each.widen(MARGIN_GROWTH)
-                    added = True
+        add = partial(self._add_violations, function)
+        # One claim may take many rounds. Through those, the claims that held are not searched.
+        resting, self._resting = self._resting, []
+        if not (broken := [each for each in self.impositions if each not in resting and add(each)]):
+            broken = [each for each in resting if add(each)]
+        if broken and self._features is not None and not self._is_exact:
+            self._resting = [each for each in self.impositions if each not in broken]
+        return bool(broken)
+
+    def _add_violations(self, function: Function, each: Imposition) -> bool:
+        evaluate = partial(self._evaluate, function)
+        if isinstance(each, Approximation):
+            return each.add_violations(evaluate)
+        if each in self._direct:
+            is_proved = self.attempt(function, each.claim).proved
+            return not is_proved and self._add_conditions(each, function)
+        if self._is_exact:  # The proof is cheaper than a search.
+            suspects = self.attempt(function, each.claim).suspects
+            return self._add_stencils(each, function, self._around(each.claim, suspects))
+        found = search(evaluate, self.domain, each.claim, ROUND_EVALUATIONS, self._rng).stencils
+        samples = (
+            self._stencils_near(each.claim, found),
+            self._random_stencils(each.claim, N_SAMPLES),
+        )
+        if added := self._add_stencils(each, function, found, *samples):
+            each.widen(MARGIN_GROWTH)  # Between its points the model bulges, by less and less.
         return added
 
     def judge(
@@ -229,6 +246,14 @@ class Separation:
 
     def _around(self, claim: Claim, points: np.ndarray) -> np.ndarray:
         return stencils_at(self.domain, claim, points, self.budget.widths[claim.order])
+
+    def _stencils_near(self, claim: Claim, worst: np.ndarray) -> np.ndarray:
+        """Draw stencils around the worst. Held at those alone, a peak would only move aside."""
+        points = np.resize(worst[:1, 0], (N_NEARBY * len(worst[:1]), len(self.domain.axes)))
+        reach = self._rng.uniform(0, NEARBY, (len(points), 1)) * (
+            self.domain.high - self.domain.low
+        )
+        return self._around(claim, points + reach * self._rng.uniform(-1, 1, points.shape))
 
     def _random_stencils(self, claim: Claim, count: int) -> np.ndarray:
         """Draw stencils, of which many lie on faces and corners, where models stray furthest."""

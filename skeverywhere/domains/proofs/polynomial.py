@@ -17,8 +17,19 @@ from skeverywhere.domains.proofs.branch_and_bound import (
 from skeverywhere.models.linear import LinearFunction
 from skeverywhere.models.polynomial import ChebyshevFeatures, chebyshev_products
 
-LARGEST_N_TERMS = 2000
+LARGEST_DEGREE, LARGEST_N_TERMS = 100, 2000
 DEFAULT_WORK = 5 * 10**8  # Boxes times terms: about ten seconds.
+
+
+def check_provable(features: ChebyshevFeatures) -> None:
+    """Refuse a polynomial whose fit would take many slow rounds, and still end without a proof."""
+    n_terms, degree = len(features.exponents), features.exponents.sum(axis=1).max()
+    if degree > LARGEST_DEGREE or n_terms >= LARGEST_N_TERMS:
+        raise ValueError(
+            f"A requirement can be proved of a polynomial up to degree {LARGEST_DEGREE} and "
+            f"{LARGEST_N_TERMS:,} terms, and this one has degree {degree} and {n_terms:,} terms. "
+            "Lower the degree, pass fewer columns, or use Spline."
+        )
 
 
 def prove(

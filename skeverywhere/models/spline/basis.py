@@ -77,7 +77,7 @@ class CurveBasis(ByValue):
         return self.size > max(len(self.coefficients) - 1, 1)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        spline = BSpline(self.knots, self.coefficients, self.degree)
+        spline = BSpline.construct_fast(self.knots, self.coefficients, self.degree)
         features = spline(x.clip(self.knots[0], self.knots[-1]))
         features[np.isnan(x)] = self.missing
         return features

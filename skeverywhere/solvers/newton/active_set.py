@@ -171,7 +171,7 @@ def _solve_near(
     tables = [each.table(each.near) for each in bounds]
     rows, first, price, curvature = map(np.concatenate, zip(*tables, strict=True))
     is_soft, model = curvature > 0, daqp.Model()
-    model.settings = {"primal_tol": settings.qp_accuracy, "eps_prox": 0.0}
+    model.settings = {"primal_tol": settings.qp_accuracy}
     rows, senses = np.ascontiguousarray(rows), SOFT * is_soft.astype(np.intc)
     if not len(rows) or model.setup(hessian, gradient, rows, -first, None, senses)[0] < 0:
         return None
