@@ -144,7 +144,8 @@ def migrated(state: State) -> State:
     if "certificate" not in fields:  # A callback's snapshot.
         return state | {"_result": Predictor(**fields)}
     fields |= {"sample_weight": state.pop("_sample_weight"), "resume": state.pop("_resume")}
-    return state | {"_result": Result(**{"gamma": state.get("gamma")} | fields)}
+    fields.setdefault("gamma", state.get("gamma"))
+    return state | {"_result": Result(**fields)}
 
 
 # Format 1 names classes by their paths, and unpickling imports them before any migration runs.
