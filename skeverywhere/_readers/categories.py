@@ -71,7 +71,8 @@ def with_sets(steps: Sequence[Any], domain: Domain) -> Domain:
         if not (encoded := [j for j in walk.encoded if axes[j].codes]):
             break
         for j in encoded:
-            axes[j] = axes[j]._replace(dtype="int").with_values(axes[j].codes or ())
+            dtype = "object" if axes[j].dtype == "object" else "int"
+            axes[j] = axes[j]._replace(dtype=dtype).with_values(axes[j].codes or ())
     return replace(domain, axes=tuple(axes)).without_codes()
 
 

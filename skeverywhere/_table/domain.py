@@ -61,7 +61,9 @@ class Axis(NamedTuple):
             return axis._replace(dtype="bool").with_values(known)
         if all(issubclass(kind, Real | Decimal) for kind in kinds):
             numbers = np.array([*known, *[np.nan] * missing], dtype=float)
-            return cls._of_numbers(key, numbers, with_codes)
+            axis = cls._of_numbers(key, numbers, with_codes)
+            # An encoder that was fitted on objects takes nothing else.
+            return axis._replace(dtype="object") if axis.codes else axis
         return axis._replace(dtype=column.dtype, labels=(), ordered=False).with_values(known)
 
     @classmethod
@@ -100,7 +102,7 @@ class Axis(NamedTuple):
         """The raw values of an axis with levels."""
         if self.labels is not None:
             return self.labels
-        kind = {"bool": bool, "int": int}.get(self.dtype, float)
+        kind = {"bool": bool, "int": int, "object": int}.get(self.dtype, float)
         levels = self.levels or ()
         return tuple(kind(level) if kind(level) == level else level for level in levels)
 
@@ -178,6 +180,8 @@ class Axis(NamedTuple):
     def column(self, values: np.ndarray) -> Column:
         """Return raw values, stored as the column was."""
         dtype = "category" if self.categories else self.dtype
+        if dtype == "object" and self.levels is not None:
+            values = values.astype(object)
         return Column(values, dtype, self.categories, self.ordered)
 
     def values(self, coordinates: np.ndarray) -> np.ndarray:
