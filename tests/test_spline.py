@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy.interpolate import BSpline
 
 from skeverywhere import Huber, PointwiseConstrainedClassifier, PointwiseConstrainedRegressor
-from skeverywhere._core.domain import Axis
+from skeverywhere._table.domain import Axis
 from skeverywhere.models.spline import Spline
 from skeverywhere.models.spline.basis import CurveBasis, place_knots, roughness
 
@@ -193,7 +193,9 @@ def test_new_labels_and_missing_values_are_average_and_far_numbers_are_level():
     X = pd.DataFrame({"x": rng.random(60), "label": rng.choice(["a", "b"], size=60)})
     y = X.x + (X.label == "a")
     model = regressor().fit(X, y)
-    assert_allclose(model.predict(pd.DataFrame({"x": np.nan, "label": ["new", None]})), y.mean())
+    with pytest.warns(UserWarning, match="never saw: 'new' in column 'label'"):
+        average = model.predict(pd.DataFrame({"x": np.nan, "label": ["new", None]}))
+    assert_allclose(average, y.mean())
     low, lowest, high, highest = model.predict(
         X[:4].assign(x=[X.x.min(), -9, X.x.max(), 9], label="a")
     )
