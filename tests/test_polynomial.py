@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from sklearn.preprocessing import PolynomialFeatures
 
 from skeverywhere import PointwiseConstrainedRegressor
-from skeverywhere._core.domain import Axis, Domain
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.models.polynomial import Polynomial
 
 

@@ -135,6 +135,7 @@ class Problem:
     domain: Domain | None = None  # Of the model's inputs, for a model that reads it.
     penalty_scale: np.ndarray | None = None  # For each weight of a linear model; None means 1.
     is_standardized: bool = False  # Whether alpha is meant for standardised columns.
+    is_auxiliary: bool = False  # If it only helps to solve the user's, it gives no warning.
 
     @property
     def error_bound(self) -> dict[Key, Term]:

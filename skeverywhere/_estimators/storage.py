@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 from sklearn.utils import Bunch
 
-from skeverywhere._core.domain import Axis, Domain
 from skeverywhere._core.losses import base, deviance, logits, residual
 from skeverywhere._core.tasks import Classification, Regression
 from skeverywhere._estimators.attributes import FIELDS
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.result import Predictor, Result
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.models import (
     boosting,
     estimator,

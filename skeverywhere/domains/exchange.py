@@ -6,7 +6,6 @@ and repeat. Once a search finds none, try the proof, and add the points at which
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +14,6 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from scipy.linalg import LinAlgWarning
 from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
@@ -143,9 +141,9 @@ class ExchangeFitter(Fitter):
         solver, settings = self._configure(problem)
 
         def solve(lifted: Problem, start: Solution) -> Solution:
-            return solver._solve(lifted, Linear(), start, settings)
+            return solver._solve(replace(lifted, is_auxiliary=True), Linear(), start, settings)
 
-        with suppress(Infeasible), warnings.catch_warnings(action="ignore", category=LinAlgWarning):
+        with suppress(Infeasible):
             found = binding_points(problem.without(replaced), function, bounds, oracle, solve)
             for each, points in zip(bounds, found, strict=False):
                 each.add_stencils(points[:, None], oracle.encode)

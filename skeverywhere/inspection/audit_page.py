@@ -11,6 +11,7 @@ from skeverywhere._core.certificate import Check
 from skeverywhere._core.digits import rounded_up
 from skeverywhere._core.extras import require
 from skeverywhere._core.verdict import COLOURS, Verdict
+from skeverywhere._table.columns import is_frame, records
 from skeverywhere.inspection.guarantees import ViolationBound
 
 if TYPE_CHECKING:
@@ -89,10 +90,7 @@ class Entry(NamedTuple):
         if self.verdict is None or self.verdict.status != "refuted":
             return []
         rows = self.verdict.rows
-        if not hasattr(rows, "columns"):
-            return list(map(str, rows.tolist()))
-        values = zip(*(rows[name].to_list() for name in rows.columns), strict=True)
-        return [str(dict(zip(rows.columns, row, strict=True))) for row in values]
+        return list(map(str, records(rows) if is_frame(rows) else rows.tolist()))
 
     def record(self) -> tuple[Any, ...]:
         parts = (

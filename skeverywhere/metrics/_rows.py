@@ -18,6 +18,7 @@ from skeverywhere._core.rows import as_tensor, numeric_targets
 from skeverywhere._estimators.unwrap import check_measurable, is_constrained, unwrap
 from skeverywhere._fitting.inputs import check_weights
 from skeverywhere._fitting.result import Measures
+from skeverywhere._table.columns import column_names, is_frame
 from skeverywhere._table.values import is_missing
 from skeverywhere.tolerances import Tolerance, by_target, row_tolerances, target_names
 
@@ -136,7 +137,7 @@ def per_row(
     if isinstance(source, str | Integral):
         table = np.asarray(X) if isinstance(X, list) else indexable(X)[0]
         values = _safe_indexing(table, [source], axis=1)
-        name = next(iter(getattr(values, "columns", [f"column {source}"])))
+        name = column_names(values)[0] if is_frame(values) else f"column {source}"
         values = values.toarray() if hasattr(values, "toarray") else values
     if (shape := np.shape(values)) not in [(n_rows,), (n_rows, 1)]:
         raise ValueError(f"{parameter} must give {n_rows} {noun}, one a row; got shape {shape}.")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from skeverywhere._core.checks import check_count, check_number
-from skeverywhere._core.domain import Domain
 from skeverywhere._core.extras import require_lightgbm
 from skeverywhere._core.rows import Rows
+from skeverywhere._table.domain import Domain
 from skeverywhere.models.base import Model
 
 if TYPE_CHECKING:

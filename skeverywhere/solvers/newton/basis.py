@@ -142,8 +142,9 @@ def fit_basis(views: list[View], ridge: float, problem: Problem, settings: Newto
     is_sparse = any(group.gather(any(sparse.issparse(view.rows.data) for view in views)))
     is_affordable = not is_sparse or n_rows * n_columns**2 <= settings.sparse_whitening_work
     whitenable = n_columns <= settings.most_whitened_columns and is_affordable
+    may_be_dense = whitenable or not is_sparse
     # Centring would fill a sparse matrix, and iterative solves cope with one large eigenvalue.
-    if intercept and (whitenable or not is_sparse):
+    if intercept and may_be_dense:
         mean = torch.from_numpy(column_means(train.rows, train.weight, group))
     else:
         mean = torch.zeros(n_columns, dtype=torch.float64)
@@ -152,10 +153,10 @@ def fit_basis(views: list[View], ridge: float, problem: Problem, settings: Newto
         views, mean, ridge, penalty_scale(problem, n_columns), intercept, group, settings
     )
     is_wide = n_columns > max(n_rows, settings.fewest_wide_columns)
-    if is_wide and n_rows <= settings.most_spanning_rows and not is_sparse and group.size == 1:
+    if is_wide and n_rows <= settings.most_spanning_rows and may_be_dense and group.size == 1:
         basis = stack.span_rows()
     else:
-        basis = stack.whiten() if whitenable else stack.scale_columns()
+        basis = stack.whiten(warn=not problem.is_auxiliary) if whitenable else stack.scale_columns()
     if ridge == 0 or problem.penalty_scale is not None:
         _refuse_underflow(train.rows, basis.deviation, mean, group)
     return group.broadcast(basis)
@@ -178,8 +179,7 @@ def whitening(
     if is_sparse or len(center) > settings.most_whitened_columns:
         basis = stack.scale_columns()
         return basis.transform, basis.inverse
-    with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-        basis = stack.whiten()
+    basis = stack.whiten(warn=False)
     # Adam scales each coordinate by itself, and does best on the principal axes.
     scaled = basis.inverse * stack.column_scale(basis.deviation)
     axes = torch.linalg.svd(scaled, full_matrices=False).U
@@ -239,7 +239,7 @@ class _Stack(NamedTuple):
         scale = self.column_scale(deviation)
         return self._basis(deviation, scale, _reciprocal(scale))
 
-    def whiten(self) -> Basis:
+    def whiten(self, *, warn: bool) -> Basis:
         size = len(self.mean)
         gram = self.mean.new_zeros(size, size)
         for block, _ in self._blocks():
@@ -263,7 +263,7 @@ class _Stack(NamedTuple):
         # still give the weak directions columns of their own, and QR keeps each column's digits.
         frame = self.group.broadcast(torch.linalg.eigh(gram)[1].flip(1))
         basis = self._orthogonalize(deviation, scale, frame)
-        if self.ridge == 0 and basis.rank < scale.count_nonzero():
+        if warn and self.ridge == 0 and basis.rank < scale.count_nonzero():
             warnings.warn(
                 f"The columns are collinear to rounding: rank {basis.rank} of {size}. With "
                 "no penalty the other directions are left out. Set alpha > 0, drop columns, or "

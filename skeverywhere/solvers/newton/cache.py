@@ -1,13 +1,11 @@
 """What every solve on the same rows shares: features, coordinates, designs and Hessians."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
 from skeverywhere._core.losses.base import FAR, Curvature, PolyhedralLoss, SmoothLoss
@@ -135,9 +133,8 @@ class Cache:
         """Return the cache of the same rows for a problem with alpha = 0, and fewer terms."""
         if self.basis.ridge == 0 and len(self._sources) == 1:
             return self
-        # The user's own alpha is not 0.
-        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-            return Cache(problem, self.features, self.device, self.settings, self._encoded)
+        problem = replace(problem, is_auxiliary=True)  # The user's own alpha is not 0.
+        return Cache(problem, self.features, self.device, self.settings, self._encoded)
 
     def program(self, problem: Problem) -> Program:
         terms = problem.in_force

@@ -16,6 +16,12 @@ from skeverywhere._core.problem import Inputs
 from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks, canonical
 from skeverywhere.solvers.newton.basis import Basis, View, apply
 
+# torch warns once in a process that these tensors are in beta. A filter is not safe among the
+# threads of fits, so that one warning is drawn here.
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+    torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), device="cpu", check_invariants=False)
+
 
 class Design(ABC):
     """A matrix A with a row for each row of a term, and a column for each row of θ."""
@@ -144,12 +150,10 @@ class SparseDesign(ImplicitDesign):
         indices = (a.astype(index_type, copy=False) for a in (matrix.indptr, matrix.indices))
         parts = (as_tensor(np.ascontiguousarray(a)) for a in (*indices, matrix.data))
         starts, columns, values = parts
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            tensor = torch.sparse_csr_tensor(
-                starts, columns, values, size=matrix.shape, check_invariants=False
-            )
-            return tensor.to(self._device)
+        tensor = torch.sparse_csr_tensor(
+            starts, columns, values, size=matrix.shape, check_invariants=False
+        )
+        return tensor.to(self._device)
 
     @staticmethod
     def _product(matrix: Tensor, columns: Tensor) -> Tensor:

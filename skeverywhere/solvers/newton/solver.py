@@ -2,13 +2,11 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
 from skeverywhere._core.objective import holds, objective
@@ -108,10 +106,8 @@ class Newton(Solver):
         if parts := targets.split(problem):
             model = _fixed(model, problem, settings)
             return targets.hardest([self._examine(part, model, settings) for part in parts])
-        problem = replace(problem, alpha=0.0)
-        with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-            cache = self._cache(problem, model, settings)
-        return examine(problem, cache)
+        problem = replace(problem, alpha=0.0, is_auxiliary=True)
+        return examine(problem, self._cache(problem, model, settings))
 
     def _cache(self, problem: Problem, model: Model, settings: Settings) -> Cache:
         assert isinstance(model, Linear)

@@ -1,6 +1,5 @@
 """The best average of the fits so far."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -82,17 +81,16 @@ class Average:
         # Start inside the simplex: where a probability is clipped, there is no gradient.
         first = 0.99 * self.weights + 0.01 / n_fits
         total = {"type": "eq", "fun": lambda point: point.sum() - 1, "jac": np.ones_like}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Values in x were outside bounds")
-            minimize(
-                evaluate,
-                first,
-                jac=True,
-                method="SLSQP",
-                bounds=[(0, 1)] * n_fits,
-                constraints=total,
-                options={"maxiter": 200 if thorough else 10},
-            )
+        # Not as bounds, since SciPy warns when a step rounds past one of those.
+        signs = {"type": "ineq", "fun": np.array, "jac": lambda point: np.eye(n_fits)}
+        minimize(
+            evaluate,
+            first,
+            jac=True,
+            method="SLSQP",
+            constraints=[total, signs],
+            options={"maxiter": 200 if thorough else 10},
+        )
 
     def _blend(self, rows: Rows, weights: Tensor) -> Tensor:
         return to_outputs(self.responses[rows] @ weights, self.n_classes)
