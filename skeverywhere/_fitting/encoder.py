@@ -103,7 +103,7 @@ class Encoder:
         is_cross_fitted = group.gather(encoder._is_cross_fitted(X, table, output))[0]
         if model._reads_domain:
             inputs = encoder._input_domain(table, sample_weight, others, spec.box, seen, group)
-            encoder = replace(encoder, inputs=model._coordinates(inputs))
+            encoder = replace(encoder, inputs=inputs)
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
         rows = encoder._rows(table)

@@ -4,7 +4,6 @@ from typing import Any
 
 from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.rows import Rows, numeric_rows
-from skeverywhere._table.domain import Domain
 
 
 class Model(Configurable):
@@ -21,10 +20,6 @@ class Model(Configurable):
 
     def _validate(self) -> None:
         """Raise a ValueError that names a bad parameter."""
-
-    def _coordinates(self, domain: Domain) -> Domain:
-        """Return the domain whose coordinates it reads, given that of its inputs."""
-        return domain
 
     def _rows(self, X: Any) -> Rows:
         """Check preprocessed rows and wrap them."""

@@ -1,7 +1,7 @@
 """Gradient-boosted trees, which LightGBM grows."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.extras import require_lightgbm
 from skeverywhere._core.rows import Rows
-from skeverywhere._table.domain import Domain
 from skeverywhere.models.base import Model
 
 if TYPE_CHECKING:
@@ -156,10 +155,3 @@ class Boosting(Model):
                 raise ValueError(f"{name} must be at most 1; got {getattr(self, name)!r}.")
         if self.validation is not None and not 0 < check_number("validation", self.validation) < 1:
             raise ValueError(f"validation must be between 0 and 1; got {self.validation!r}.")
-
-    def _coordinates(self, domain: Domain) -> Domain:
-        """Give an ordered category its place even if no training row has it."""
-        axes = (
-            a.with_values(a.categories) if a.ordered and a.categories else a for a in domain.axes
-        )
-        return replace(domain, axes=tuple(axes))
