@@ -30,8 +30,7 @@ class Quantile(Configurable):
 
     It is ``level·(y − prediction)`` for a prediction that is too low, and
     ``(1 − level)·(prediction − y)`` for one that is too high. The tolerance still bounds
-    ``|y − prediction|``, and the default one pulls the fit away from the quantile: pass
-    ``tolerance=None`` for a plain quantile regression.
+    ``|y − prediction|``. By default there is none, since it would pull the fit off the quantile.
 
     Parameters
     ----------

@@ -8,10 +8,13 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from skeverywhere import (
     MLP,
     Adam,
+    Boosting,
     Kernel,
     Module,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
+    Polynomial,
+    Spline,
 )
 
 
@@ -22,6 +25,9 @@ def line():
 KINDS = {
     "linear": lambda tree: {},
     "kernel": lambda tree: {"model": Kernel(n_components=12)},
+    "spline": lambda tree: {"model": Spline(4)},
+    "polynomial": lambda tree: {"model": Polynomial(2)},
+    "boosting": lambda tree: {"model": Boosting(4, 0.5, min_child_samples=4)},
     "lbfgs": lambda tree: {"solver": "lbfgs", "tol": 1e-4},
     "mlp": lambda tree: {"model": MLP(8), "solver": Adam(finish=0), "max_iter": 4},
     "module": lambda tree: {"model": Module(line), "solver": Adam(finish=0), "max_iter": 4},

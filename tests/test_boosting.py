@@ -320,7 +320,8 @@ def test_raw_frames_and_tree_shap():
     assert abs(shap[:, 3]).mean() < 0.1 * abs(shap[:, 1]).mean()
     assert model.feature_importances_.argmin() == 3
     assert (model.predict(coded) == model.predict(rows)).all()
-    unseen, missing = (model.predict(rows.assign(sex=value)) for value in ("X", None))
+    with pytest.warns(UserWarning, match="never saw"):
+        unseen, missing = (model.predict(rows.assign(sex=value)) for value in ("X", None))
     assert (unseen == missing).all()
 
     plain = rows.drop(columns="grade")
@@ -344,7 +345,8 @@ def test_a_missing_value_that_training_lacked_counts_as_the_median(preprocessor)
 def test_a_new_label_of_an_ordered_column_counts_as_missing(third, expected):
     grades = pd.Categorical(["low", "high", third] * 100, ["low", "mid", "high"], ordered=True)
     model = regressor().fit(pd.DataFrame({"c": grades}), [0, 1, expected] * 100)
-    found = model.predict(pd.DataFrame({"c": ["new", None]}))
+    with pytest.warns(UserWarning, match="never saw"):
+        found = model.predict(pd.DataFrame({"c": ["new", None]}))
     assert found == pytest.approx([expected, expected], abs=0.01)
 
 
@@ -481,7 +483,7 @@ def test_bad_parameters_are_named(parameters):
 
 
 def test_refusals(monkeypatch):
-    with pytest.raises(ValueError, match="alpha"):
+    with pytest.warns(UserWarning, match="alpha=1 would be ignored"):
         regressor(alpha=1).fit(X, Y)
     with pytest.raises(ValueError, match="not finite"):
         regressor(loss=lambda output, y: (output - y).log()).fit(X, Y)

@@ -333,7 +333,6 @@ def squared(output, y):
         ({"solver": "reweight"}, "reweight: "),
         ({"solver": "adam", "model": Ridge()}, "adam: "),
         ({"model": KNeighborsRegressor()}, "sample_weight"),
-        ({"model": Ridge(), "alpha": 1.0}, "would be ignored"),
         ({"model": "mlp", "fit_intercept": False}, "would be ignored"),
         (
             {

@@ -199,7 +199,7 @@ def with_first(values, first):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((with_first(X, np.inf), LABELS), "infinity"),
+        ((with_first(X, np.inf), LABELS), "infinit[ye]"),
         ((X, with_first(LABELS, np.nan)), "y contains NaN"),
         ((X, with_first(LABELS, np.inf)), "y contains infinity"),
         ((X, with_first(LABELS, None)), "y contains NaN|missing labels"),
@@ -217,12 +217,22 @@ def with_first(values, first):
         ((X[:, :0], LABELS), "0 feature"),
         ((X[:, 0], LABELS), "Expected 2D array"),
         ((X + 1j, LABELS), "Complex data"),
-        ((frame(X).assign(a="text"), LABELS), "could not convert string"),
     ],
 )
 def test_bad_data_is_refused(kind, make, arguments, message):
     with pytest.raises(ValueError, match=message):
         make(kind).fit(*arguments)
+
+
+@pytest.mark.parametrize("make", [regressor, classifier])
+@every_model
+def test_text_is_for_the_model_to_accept(kind, make):
+    rows = frame(X).assign(a="text")
+    if kind in ("spline", "boosting"):
+        assert make(kind).fit(rows, LABELS).predict(rows).shape == LABELS.shape
+        return
+    with pytest.raises(ValueError, match=r"could not convert string|column 'a' has categories"):
+        make(kind).fit(rows, LABELS)
 
 
 @every_kind
@@ -231,11 +241,12 @@ def test_missing_values_are_for_the_model_to_accept(kind):
     if get_tags(model).input_tags.allow_nan:
         assert np.isfinite(model.fit(with_first(X, np.nan), y).predict(X)).all()
         return
-    with pytest.raises(ValueError, match="X contains NaN"):
+    message = "NaN" if kind == "polynomial" else "X contains NaN"
+    with pytest.raises(ValueError, match=message):
         model.fit(with_first(X, np.nan), y)
-    with pytest.raises(ValueError, match="X contains NaN"):
+    with pytest.raises(ValueError, match=message):
         model.fit(X, y).predict(with_first(X, np.nan))
-    with pytest.raises(ValueError, match="X contains NaN"):
+    with pytest.raises(ValueError, match=message):
         model.set_params(preprocessor=FunctionTransformer(lambda X: X * np.nan)).fit(X, y)
 
 

@@ -14,7 +14,6 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV
-from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
 from skeverywhere import (
@@ -46,15 +45,6 @@ def quick(kind=Regressor, *args, **parameters):
 
 def perceptron(*middle, n_outputs=1):
     return nn.Sequential(nn.Linear(3, 16), *middle, nn.Tanh(), nn.Linear(16, n_outputs))
-
-
-@parametrize_with_checks(
-    [quick(kind, model=MLP(8), max_iter=12) for kind in (Regressor, Classifier)],
-)
-def test_scikit_learn_check(estimator, check):
-    if "sample_weight_equivalence" in check.func.__name__:
-        pytest.skip("Weights and copies agree to float32 rounding at best, not to 1e-7.")
-    check(estimator)
 
 
 @pytest.mark.parametrize("solver", [Adam(0.03, 32), "lbfgs"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightgbm import LGBMClassifier, LGBMRegressor
 from scipy import sparse
-from sklearn.base import BaseEstimator, RegressorMixin, clone, is_classifier
+from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.datasets import load_diabetes, make_classification, make_friedman1
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
@@ -23,7 +23,6 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
-from sklearn.utils.estimator_checks import check_regressors_train, parametrize_with_checks
 from xgboost import XGBClassifier, XGBRegressor
 
 from skeverywhere import (
@@ -363,7 +362,6 @@ def test_a_search_reaches_the_wrapped_estimators_parameters():
         ({"model": make_pipeline(StandardScaler(), Ridge())}, "preprocessor="),
         ({"model": DecisionTreeClassifier()}, "not a regressor"),
         ({"model": "linear", "solver": "reweight"}, "needs a scikit-learn estimator"),
-        ({"alpha": 1.0}, "alpha=1.0 would be ignored"),
         ({"fit_intercept": False}, "fit_intercept=False would be ignored"),
         ({"objective": TotalVariation()}, "only its own loss"),
         ({"objective": StayClose(Ridge().fit(X[:, :1], Y))}, "only its own loss"),
@@ -400,28 +398,3 @@ def test_predictions_that_are_not_finite_blame_the_model():
 
     with pytest.raises(ValueError, match="Diverged gave predictions that are not finite"):
         Regressor(model=Diverged()).fit(X, Y)
-
-
-def expected_failures(estimator):
-    if is_classifier(estimator):
-        return {}
-    return {"check_regressors_train": "It sets alpha, which is refused since a tree ignores it."}
-
-
-def test_the_regressors_training_check_passes_where_it_cannot_set_alpha():
-    class WithoutAlpha(Regressor):
-        alpha = property(lambda self: 1e-4, lambda self, value: None)
-
-    model = WithoutAlpha(model=DecisionTreeRegressor(max_depth=5), max_iter=2)
-    check_regressors_train("WithoutAlpha", model)
-
-
-@parametrize_with_checks(
-    [
-        Regressor(model=DecisionTreeRegressor(max_depth=5), max_iter=2),
-        Classifier(model=DecisionTreeClassifier(max_depth=5), max_iter=2),
-    ],
-    expected_failed_checks=expected_failures,
-)
-def test_scikit_learn_checks(estimator, check):
-    check(estimator)

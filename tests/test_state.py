@@ -36,6 +36,7 @@ REFITS = {
 
 @every_kind
 @pytest.mark.parametrize("refit", REFITS)
+@pytest.mark.filterwarnings("ignore:The columns are collinear")  # A quadratic of a quadratic's are.
 def test_a_warm_refit(kind, refit):
     parameters, data = REFITS[refit]
     model = regressor(kind, warm_start=True).fit(X, y).set_params(**parameters).fit(*data)

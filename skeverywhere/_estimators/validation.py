@@ -118,10 +118,13 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
     for name in model._ignores:
         # The strength that "auto" stands for is no more of a request than "auto" is.
         if given[name] not in (defaults[name], ALPHA):
-            raise ValueError(
+            message = (
                 f"{name}={given[name]!r} would be ignored by this kind of model. "
                 f"Leave it at {defaults[name]!r}, and set it on the model itself."
             )
+            if name != "alpha":  # scikit-learn expects any regressor that has an alpha to take one.
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=2)
     return Spec(
         targets=targets,
         model=model,

@@ -11,6 +11,7 @@ from skeverywhere._core.digits import EPS
 from skeverywhere._core.losses.base import CallableLoss
 from skeverywhere._core.losses.logits import log_probabilities
 from skeverywhere._core.problem import Function, Problem, output_cache
+from skeverywhere._core.robust import quantile
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.spec import Spec
 from skeverywhere.models.linear import Linear, LinearFunction
@@ -90,9 +91,4 @@ class OrdinaryErrors:
     def _quantile(self, errors: np.ndarray, weights: np.ndarray) -> float:
         if not len(errors):  # A class that only StayClose's reference knows.
             return math.inf
-        if weights.min() == weights.max():  # The same, without the time that sorting takes.
-            rank = max(math.ceil(self._level * len(errors)) - 1, 0)
-            quantile = np.partition(errors, rank)[rank]
-        else:
-            quantile = np.quantile(errors, self._level, weights=weights, method="inverted_cdf")
-        return max(float(quantile), self._floor)
+        return max(quantile(errors, self._level, weights), self._floor)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
@@ -35,10 +36,16 @@ class RealTargets(NamedTuple):
     loss: RowLoss
     side: str
 
+    @property
+    def _takes_several(self) -> bool:
+        return self.loss.quadratic or isinstance(self.loss, CallableLoss)
+
     def check(self, y: Table) -> np.ndarray:
-        y = numeric_targets(unwrap_tensor(y))
-        self.loss.check_targets(y, "y")
-        return y
+        targets = numeric_targets(unwrap_tensor(y))
+        if targets.shape[1:] == (1,) and not self._takes_several:
+            targets = column_or_1d(targets, warn=True)
+        self.loss.check_targets(targets, "y")
+        return targets
 
     def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
         size = group.largest(float(max(y.max(), -y.min())))
@@ -49,8 +56,7 @@ class RealTargets(NamedTuple):
             )
         if weight.any() and not weight.all():  # Rows of weight zero must not even change rounding.
             y, weight = y[weight.numpy() > 0], weight[weight > 0]
-        takes_several = self.loss.quadratic or isinstance(self.loss, CallableLoss)
-        if y.size > len(y) and not (takes_several and self.side == "both"):
+        if y.size > len(y) and not (self._takes_several and self.side == "both"):
             raise ValueError(
                 f"y has {y.shape[1]} columns. Several targets need loss='squared_error' or a "
                 "callable, and side='both'. Otherwise use MultiOutputRegressor."

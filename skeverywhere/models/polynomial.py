@@ -107,7 +107,6 @@ class Polynomial(Linear):
     True
     """
 
-    _accepts_sparse = False
     _reads_domain = _warns_outside_domain = True
     _alpha = 0.0
     _ignores = ("alpha",)

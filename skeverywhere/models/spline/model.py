@@ -60,7 +60,6 @@ class Spline(Linear):
     True
     """
 
-    _accepts_sparse = False
     _accepts_nan = True
     _reads_domain = True
     _alpha = 1.0
@@ -112,6 +111,7 @@ class Spline(Linear):
             raise ValueError("Spline centres its effects, and so needs fit_intercept=True.")
         assert problem.domain is not None
         _check_labels(problem.domain)
+        _check_size(len(problem.domain.axes), problem)
         weight = problem.weight.numpy()
         bases = tuple(
             CurveBasis.fit(axis, x, weight, self.n_knots, self.degree)
