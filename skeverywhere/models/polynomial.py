@@ -12,7 +12,8 @@ from skeverywhere._table.domain import Domain
 from skeverywhere.models.kernel import LARGEST_FEATURE_MATRIX
 from skeverywhere.models.linear import ByValue, Linear
 
-LARGEST_N_TERMS = 10_000
+LARGEST_DEGREE = 500
+LARGEST_N_TERMS = 2500  # With more, and no penalty, the solver's steps take too long.
 
 
 def list_exponents(largest: Sequence[int], degree: int) -> np.ndarray:
@@ -91,7 +92,8 @@ class Polynomial(Linear):
     Parameters
     ----------
     degree : int, default=3
-        The largest total degree of a term.
+        The largest total degree of a term: at most 500, and so that there are at most 2,500 terms.
+        Under requirements that need a proof, the limits are 100 and 2,000.
 
     See Also
     --------
@@ -120,7 +122,11 @@ class Polynomial(Linear):
         return f"{type(self).__name__}(degree={self.degree!r})"
 
     def _validate(self) -> None:
-        check_count("degree", self.degree)
+        if check_count("degree", self.degree) > LARGEST_DEGREE:
+            raise ValueError(
+                f"degree must be at most {LARGEST_DEGREE}; got {self.degree:,}, which has too many "
+                "terms to fit. For a curve with so much detail, use a Spline with many knots."
+            )
 
     def _fit_features(self, problem: Problem, seed: int) -> ChebyshevFeatures:
         assert problem.domain is not None
