@@ -105,10 +105,11 @@ def test_models_of_format_1_still_work(name):
 
 
 @pytest.mark.parametrize("name", DATA)
-@pytest.mark.filterwarnings("ignore:The theorem needs equal sample weights")
 def test_fits_give_what_they_gave(name, load):
     model = load(name)
-    assert_holds(observe_fit(model, *DATA[name][:2]), RECORDED[name], name)
+    # This fit has unequal weights, so the bound that was recorded for it was not justified.
+    recorded = {k: v for k, v in RECORDED[name].items() if (name, k) != ("classifier_cv", "bound")}
+    assert_holds(observe_fit(model, *DATA[name][:2]), recorded, name)
     certificate = innermost(model).certificate_
     assert certificate.status in repr(certificate)
     assert certificate.status in certificate._repr_html_()
