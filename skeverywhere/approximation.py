@@ -33,6 +33,7 @@ HIGHEST_DEGREE, MOST_TERMS = 40, 1500  # Of the polynomials that are tried in tu
 POINTS_PER_TERM, MOST_CELLS = 4, 5000
 PATIENCE = 6  # Degrees that may gain nothing on a conflict with other requirements.
 MOST_BLURRED = 3  # Degrees that may fail by rounding alone, which a higher one seldom mends.
+WIDE_RANGE = 1e6  # Of the values under a Relative tolerance.
 KERNEL_ALPHA = 1e-10  # There is no noise to smooth away.
 HIGHER = "A higher degree needs model=. At a jump or a kink, use a Spline."
 UNAFFORDABLE = "A higher degree needs more evaluations: raise max_evaluations."
@@ -159,6 +160,11 @@ def _design_size(model: Any, evaluations: Evaluations) -> int:
     return int(min(size, max(budget / 4, 1.25 * least)))
 
 
+def _weights(scales: np.ndarray) -> np.ndarray | None:
+    """Weigh errors relatively where the largest values would leave the solver blind to the rest."""
+    return (scales.min() / scales) ** 2 if 0 < WIDE_RANGE * scales.min() < scales.max() else None
+
+
 def _fitter(
     estimator: PointwiseConstrainedRegressor, evaluations: Evaluations
 ) -> ApproximationFitter:
@@ -171,7 +177,9 @@ def _fitter(
         points = evaluations.design(size, chebyshev=isinstance(model, Polynomial))
     if not is_affordable:
         points = evaluations.points
-    fitter = estimator._fitter(domain.rows(points), evaluations(points), None, Group())
+    values = evaluations(points)
+    weights = _weights(estimator.constraints[NAME]._scales(values))
+    fitter = estimator._fitter(domain.rows(points), values, weights, Group())
     assert isinstance(fitter, ApproximationFitter)
     return fitter
 
@@ -191,7 +199,7 @@ def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Ev
         is_last = is_highest or n_next > evaluations.budget / 2
         fitter = _fitter(estimator.set_params(model=Polynomial(degree)), evaluations)
         try:
-            result = fitter.follow(NAME) if fitter.can_follow(NAME) else None
+            result = fitter.follow(NAME) if fitter.can_follow(NAME, needs_proof=is_last) else None
         except InfeasibleToleranceError as error:
             _refuse_out_of_range(estimator.constraints, evaluations)
             # Required cases fit some degree in the end, but a shape that is wrong fits none.

@@ -248,6 +248,22 @@ def test_a_tolerance_just_above_the_rounding_is_met(tolerance):
     assert np.abs(fit.predict(POINTS) - exp(POINTS)).max() <= tolerance
 
 
+@pytest.mark.filterwarnings(
+    "ignore:The fit did not converge. Its objective", "ignore:The tolerance reached"
+)
+@pytest.mark.parametrize("decades", [4, 8, 10])
+@pytest.mark.parametrize("smallest", [False, True])
+def test_a_relative_tolerance_is_met_over_many_decades(decades, smallest):
+    def power(X):
+        return 10 ** (decades * X[:, 0])
+
+    tolerance, model = (
+        (Relative("smallest"), Polynomial(20)) if smallest else (Relative(1e-3), None)
+    )
+    fit = approximate(power, LINE, tolerance, model=model)
+    assert np.abs(fit.predict(POINTS) / power(POINTS) - 1).max() <= 1e-3
+
+
 def test_a_miss_too_small_to_prove_ends_the_rounds():
     function = Counted(exp)
     with pytest.warns(ConvergenceWarning, match="near the rounding"):
@@ -272,6 +288,7 @@ def test_a_function_may_change_its_argument_and_return_a_column():
         (lambda X: X[:, 0] - 0.3, Relative(0.1), {}, "Give Relative a minimum"),
         (LinearRegression(), 0.1, {}, "pass its predict"),
         (exp, 0, {}, "> 0"),
+        (lambda X: exp(40 * X), Relative("smallest"), {"model": Polynomial(8)}, "logarithm"),
         (exp, 1e-15, {}, "finer than the rounding.*Raise it to"),
         (lambda X: exp(40 * X), Relative(1e-3), {}, "finer than the rounding.*logarithm"),
         (exp, "smallest", {}, "needs a model"),

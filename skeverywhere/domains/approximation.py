@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy.linalg import lstsq
 from scipy.special import expit, logit
 
 from skeverywhere._core.digits import EPS, rounded_up
@@ -72,6 +73,22 @@ class Approximation(Imposition):
     @property
     def scales(self) -> np.ndarray:
         return self.requirement._scales(self.evaluations.values[self._imposed])
+
+    @property
+    def sized_task(self) -> Task:
+        """The task at the size of the function's values, which set the rounding of a model."""
+        if not self._task.outputs_are_predictions:
+            return self._task
+        return replace(self._task, spread=max(self._task.spread, self.evaluations.values.std()))
+
+    def misses_on_average(self) -> bool:
+        """Say whether even least squares misses the limit, which is far quicker to find out."""
+        features, scales = self.blocks[BAND].term.inputs[0][1].data, self.scales
+        matrix = np.column_stack([features, np.ones(len(scales))]) / scales[:, None]
+        values = self.evaluations.values[self._imposed] / scales
+        residuals = matrix @ lstsq(matrix, values, lapack_driver="gelsy")[0] - values
+        noise = 10 * last_digits(self.sized_task) / scales.min()
+        return bool(np.sqrt(np.mean(residuals**2)) > self.claim.limit + noise)
 
     @property
     def is_out_of_evaluations(self) -> bool:
@@ -163,15 +180,16 @@ class Approximation(Imposition):
 
     def _check_digits(self) -> None:
         values, tolerance = self.evaluations.values, self.requirement.tolerance
-        least = last_digits(self._task) / self.requirement._scales(values).min()
-        if self._task.outputs_are_predictions and self.requirement._range()[1] < least:
-            remedy = f"Raise it to {rounded_up(10 * least, 1):g} or more."
-            if isinstance(tolerance, Relative):
-                remedy = (
-                    "Raise it, give Relative a minimum of "
-                    f"{rounded_up(10 * last_digits(self._task), 1):g} or more, or approximate the "
-                    "function's logarithm."
-                )
+        noise, limit = last_digits(self.sized_task), self.requirement._range()[1]
+        remedy = f"Raise it to {rounded_up(10 * noise, 1):g} or more."
+        if isinstance(tolerance, Relative):
+            limit = 1.0 if math.isnan(limit) else limit  # Zero itself has a relative error of 1.
+            remedy = (
+                "Approximate the function's logarithm, or give Relative a fraction and a minimum "
+                f"of {rounded_up(10 * noise, 1):g} or more."
+            )
+        is_too_fine = limit * self.requirement._scales(values).min() < noise
+        if is_too_fine and self._task.outputs_are_predictions:
             raise ValueError(
                 f"The tolerance {tolerance!r} is finer than the rounding of a model whose "
                 f"predictions range from {values.min():.3g} to {values.max():.3g}. {remedy}"

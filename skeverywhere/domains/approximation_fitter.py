@@ -56,9 +56,11 @@ class ApproximationFitter(ExchangeFitter):
         if asks_smallest:
             self._least[self._oracle.approximations[name]] = 0.0
 
-    def can_follow(self, name: str) -> bool:
+    def can_follow(self, name: str, *, needs_proof: bool) -> bool:
         """Say whether a model was found that meets the points so far, or raise a proof of none."""
         each = self._oracle.approximations[name]
+        if not needs_proof and each.misses_on_average():
+            return False
         conflict, nearest = self._examine(each, each.claim.limit)
         if conflict and math.isinf(conflict.factor):
             raise self._worded(conflict, math.inf)
@@ -99,7 +101,7 @@ class ApproximationFitter(ExchangeFitter):
 
     def _aim_at_smallest(self, each: Approximation, room: float) -> None:
         """Set the limit just above the least on the points so far, whether or not it is proved."""
-        task, least = self.data.train.task, self._least[each]
+        task, least = each.sized_task, self._least[each]
         for trial in [0.99 * least] if least else trials(task, each.scales):
             conflict, nearest = self._examine(each, trial)
             if conflict and math.isinf(conflict.factor):
@@ -166,7 +168,7 @@ class ApproximationFitter(ExchangeFitter):
     def is_near_rounding(self) -> bool:
         """Whether a tolerance is so fine that rounding, and not the model, may decide the fit."""
         return any(
-            each.claim.limit * each.scales.min() < rounding(self.data.train.task)
+            each.claim.limit * each.scales.min() < rounding(each.sized_task)
             for each in self._oracle.approximations.values()
         )
 
@@ -181,7 +183,7 @@ class ApproximationFitter(ExchangeFitter):
         result = super()._result(solved)
         warnings = [result.warning]
         for each, least in self._least.items():
-            if each.claim.limit > just_above(least, solved.problem.task, each.scales, 0.01):
+            if each.claim.limit > just_above(least, each.sized_task, each.scales, 0.01):
                 advice = OUT_OF_EVALUATIONS if each.is_out_of_evaluations else FAR_FROM_SMALLEST
                 warning = (
                     f"The tolerance reached for {each.name!r} is {each.claim.limit:.6g}, and "
