@@ -32,4 +32,4 @@ def test_a_quadratic_with_terms_that_the_rows_leave_free_meets_ten_requirements(
     model = Regressor(model=Polynomial(2), constraints=constraints).fit(X, y)
     assert model.certificate_.status == "optimal"
     assert {verdict.status for verdict in model.certificate_.verdicts.values()} == {"proved"}
-    assert model.n_iter_ < 300  # Each solve starts from its active set, or it would take so many.
+    assert model.n_iter_ < 300
