@@ -36,6 +36,7 @@ from skeverywhere import (
     verify,
 )
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
+from tests.versions import READS_ANY_FRAME
 
 N = 120
 x, k = np.random.default_rng(0).uniform(1, 10, N), np.arange(N) % 4
@@ -214,9 +215,20 @@ def test_every_spelling_of_missing_is_one_value_to_a_fit(steps, trained):
     model = fit(X, x + 3 * k, Increasing("x"), preprocessor=encoding("c", *steps))
     assert status(model) == "proved"
     rows = [pd.DataFrame({"x": [5.0], "c": objects(gap)}) for gap in GAPS]
-    rows += [rows[0].astype({"c": kind}) for kind in ("str", "string", "category", float)]
-    rows += [pl.DataFrame({"x": [5.0], "c": [None]}), pa.table({"x": [5.0], "c": [None]})]
+    rows += [rows[0].astype({"c": kind}) for kind in ("string", "category", float)]
+    if READS_ANY_FRAME:
+        rows += [make({"x": [5.0], "c": [None]}) for make in (pl.DataFrame, pa.table)]
     assert_allclose([model.predict(row)[0] for row in rows], model.predict(X[3:4].assign(x=5.0))[0])
+
+
+@pytest.mark.parametrize("sought", [np.nan, None], ids=str)
+def test_an_imputer_finds_none(sought):
+    def predictions(gap, missing_values):
+        X = pd.DataFrame({"x": x, "c": objects(*np.resize(objects("a", "a", "b", gap), N))})
+        imputer = SimpleImputer(strategy="most_frequent", missing_values=missing_values)
+        return fit(X, x + k, preprocessor=encoding("c", imputer, OneHotEncoder())).predict(X)
+
+    assert_allclose(predictions(None, sought), predictions("a", np.nan))
 
 
 @pytest.mark.parametrize("kind", ["linear", "spline", Polynomial(1)], ids=str)

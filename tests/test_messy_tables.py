@@ -13,6 +13,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 
 from skeverywhere import Boosting, Increasing, RequiredCases, Swap, verify
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
+from tests.versions import READS_ANY_FRAME
 
 N = 120
 pay, k = np.random.default_rng(0).uniform(1, 9, N).round(2), np.arange(N) % 3
@@ -173,6 +174,8 @@ def test_a_list_of_mixed_rows_is_read_as_its_frame(model):
 
 @pytest.mark.parametrize("options", READERS.values(), ids=READERS)
 def test_a_null_in_an_arrow_dictionary_is_missing(options):
+    if "preprocessor" in options and not READS_ANY_FRAME:
+        pytest.skip("This scikit-learn's ColumnTransformer takes no Arrow table.")
     X = JOBS.assign(job=pd.Categorical.from_codes(k - 1, ["a", "b"]))
     arrow = pa.Table.from_pandas(X)
     arrow = pa.concat_tables([arrow[:7], arrow[7:]])

@@ -36,6 +36,7 @@ from skeverywhere import (
     Spline,
     verify,
 )
+from tests.versions import READS_ANY_FRAME
 
 N = 48
 GAPS = [None, np.nan, pd.NA, pd.NaT]
@@ -102,7 +103,7 @@ class Messy(NamedTuple):
 @st.composite
 def tables(draw):
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
-    container = draw(st.sampled_from(["pandas", "pandas", "polars", "arrow"]))
+    container = draw(st.sampled_from(["pandas", "pandas", *["polars", "arrow"] * READS_ANY_FRAME]))
     objects = [object, object] if container == "pandas" else []
     dtypes = {
         "x": draw(st.sampled_from(["float64", "float32", "Float32", "float16", "Int16", *objects])),

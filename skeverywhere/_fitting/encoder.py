@@ -128,11 +128,13 @@ class Encoder:
         if domain is None and not encoded:
             return self
         domain = domain or Domain.merge(group.gather(Domain.of_some(X, encoded)))
-        domain = domain.without_codes()
-        for j, is_named in encoded.items():
-            check_labels(domain.axes[j], is_named=is_named)
-        known = tuple(j for j in encoded if not domain.axes[j].is_unknown)
-        return replace(self, stored=domain, encoded=known)
+        axes = list(domain.without_codes().axes)
+        for j, route in encoded.items():
+            check_labels(axes[j], is_named=route.is_named)
+            if route.wants_nan:
+                axes[j] = axes[j]._replace(missing_is_none=False)
+        known = tuple(j for j in encoded if not axes[j].is_unknown)
+        return replace(self, stored=replace(domain, axes=tuple(axes)), encoded=known)
 
     def _other_rows(self, spec: Spec) -> Iterator[Table]:
         """Yield the rows of constraints and of `StayClose`. Compiling them names any fault."""

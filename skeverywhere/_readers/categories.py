@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
@@ -19,33 +19,42 @@ from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import row_of_positions
 
 
-def encoded_columns(step: Any, X: Any) -> dict[int, bool]:
-    """Find the columns that reach an encoder as they are, or after an imputer.
+class Route(NamedTuple):
+    """How a column reaches an encoder."""
 
-    The step need not be fitted. A column maps to whether the user named it for the encoder, since a
-    selector of dtypes also picks numbers that were read as text.
-    """
+    is_named: bool = True  # A selector of dtypes also picks numbers that were read as text.
+    wants_nan: bool = False  # An imputer on the way would not take None for a missing value.
+
+
+def encoded_columns(step: Any, X: Any) -> dict[int, Route]:
+    """Find the columns that reach an encoder as they are or after an imputer, before any fit."""
     try:
-        return dict(_encoded(step, X, row_of_positions(X), True))
+        return dict(_encoded(step, X, row_of_positions(X), Route()))
     except (IndexError, KeyError, TypeError, ValueError):
         return {}  # The rows are no table, or fitting the step names the fault.
 
 
-def _encoded(step: Any, X: Any, positions: Any, is_named: bool) -> Iterator[tuple[int, bool]]:
+def _encoded(step: Any, X: Any, positions: Any, route: Route) -> Iterator[tuple[int, Route]]:
     match step:
-        case FrozenEstimator():
-            yield from _encoded(step.estimator, X, positions, is_named)
+        case FrozenEstimator():  # It may have learned None as a category.
+            inner = _encoded(step.estimator, X, positions, route)
+            yield from ((j, found._replace(wants_nan=False)) for j, found in inner)
         case Pipeline():
-            steps = (s for _, s in step.steps if not isinstance(s, SimpleImputer | str | None))
-            yield from _encoded(next(steps, None), X, positions, is_named)
+            for _, inner in step.steps:
+                if isinstance(inner, SimpleImputer):
+                    route = route._replace(wants_nan=inner.missing_values is not None)
+                elif not isinstance(inner, str | None):
+                    yield from _encoded(inner, X, positions, route)
+                    return
         case ColumnTransformer():
             for _, inner, given in step.transformers:
                 columns = given(X) if callable(given) else given
                 if isinstance(columns, slice) or (np.ndim(columns) and len(columns)):
                     part, own = (_safe_indexing(each, columns, axis=1) for each in (X, positions))
-                    yield from _encoded(inner, part, own, is_named and not callable(given))
+                    onward = route._replace(is_named=route.is_named and not callable(given))
+                    yield from _encoded(inner, part, own, onward)
         case _ if type(step) in ENCODERS:
-            yield from ((int(j), is_named) for j in np.asarray(positions)[0])
+            yield from ((int(j), route) for j in np.asarray(positions)[0])
 
 
 def with_columns_selected(step: Any, X: Any) -> Any:

@@ -40,7 +40,9 @@ class Column(NamedTuple):
             native = str(getattr(series.to_native(), "dtype", ""))
             return cls(series.to_numpy(), native if native in ("str", "string") else "object")
         # As an array, an Arrow dictionary has a category in place of each null.
-        column = cls(np.fromiter(series.to_list(), object, len(series)), "category")
+        if series.implementation.is_pyarrow() or (values := series.to_numpy()).dtype != object:
+            values = np.fromiter(series.to_list(), object, len(series))
+        column = cls(values, "category")
         if isinstance(dtype, nw.Enum):
             return column._replace(categories=tuple(map(plain, dtype.categories)), ordered=True)
         # polars shares its categories between columns, and pandas hides those of an Arrow type.
@@ -64,7 +66,10 @@ class Column(NamedTuple):
         """Mark the missing values."""
         if self.values.dtype != object:
             return self.values != self.values
-        return np.fromiter(map(is_missing, self.values), bool, len(self.values))
+        try:
+            return (self.values != self.values) | np.equal(self.values, np.array(None))
+        except (TypeError, ValueError):  # pandas' NA is neither true nor false.
+            return np.fromiter(map(is_missing, self.values), bool, len(self.values))
 
 
 def unwrap_tensor(values: Any) -> Any:
@@ -124,6 +129,14 @@ def condensed_columns(X: Any) -> Iterable[tuple[Any, Column]]:
     matrix.sum_duplicates()
     zero, stored = np.zeros(1, matrix.dtype), np.split(matrix.data, matrix.indptr[1:-1])
     return enumerate(Column(np.append(v, zero[: X.shape[0] - len(v)])) for v in stored)
+
+
+def distinct_values(X: Any, j: int) -> Column:
+    """Return the values of the column at a position, with few repeats if that is quick."""
+    if not is_frame(X):
+        return Column(X.tocsr()[:, [j]].data if sparse.issparse(X) else as_array(X)[:, j])
+    series = as_frame(X)[:, j]
+    return Column.of(series if series.dtype == nw.Object else series.unique())
 
 
 def _dense_column(matrix: sparse.csc_array, j: int) -> np.ndarray:

@@ -120,9 +120,10 @@ class Axis(NamedTuple):
     def union(self, other: "Axis") -> "Axis":
         """Return the axis of two shards of one column."""
         first, second = (other, self) if self.dtype == "null" else (self, other)
+        gaps = {a.missing_is_none for a in (self, other) if a.missing and not a.is_unknown}
         first = first._replace(
             missing=self.missing or other.missing,
-            missing_is_none={a.missing_is_none for a in (self, other) if a.missing} == {True},
+            missing_is_none=gaps == {True},
         )
         if second.dtype == "null":
             return first

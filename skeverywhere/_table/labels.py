@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from skeverywhere._table.changes import read_column
-from skeverywhere._table.columns import Column, column_names, is_frame
+from skeverywhere._table.columns import distinct_values
 from skeverywhere._table.domain import Axis, Domain
 from skeverywhere._table.values import is_missing, listed, plain
 
@@ -52,7 +51,7 @@ def new_labels(domain: Domain, X: Any, positions: Iterable[int]) -> str:
     found = []
     for j in positions:
         axis = domain.axes[j]
-        column = Column(read_column(X, column_names(X)[j] if is_frame(X) else j))
+        column = distinct_values(X, j)
         if axis.labels is None:
             axis.coordinates(column)  # It refuses text.
             continue

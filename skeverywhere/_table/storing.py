@@ -3,6 +3,7 @@
 A scaler rounds float32 to float32, and to an encoder or an imputer None is not NaN.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -11,7 +12,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from skeverywhere._table.columns import Column, as_array, columns, container_of, is_frame
+from skeverywhere._table.columns import (
+    Column,
+    as_array,
+    as_frame,
+    column_names,
+    columns,
+    container_of,
+    is_frame,
+)
 from skeverywhere._table.domain import Axis, Domain
 from skeverywhere._table.frames import table, with_columns
 
@@ -32,21 +41,23 @@ class Storing:
     def transform(self, X: Any) -> Any:
         if not is_frame(X):
             X = X if sparse.issparse(X) else as_array(X)
-            if X.dtype != object:
+            if X.dtype != object or X.ndim != 2:
                 return _widened(X)
-        given, axes = dict(columns(X)), self.domain.axes
-        if len(given) != len(axes):
+        keys, axes = column_names(X) if is_frame(X) else range(X.shape[1]), self.domain.axes
+        if len(keys) != len(axes):
             return X  # The next step names the fault.
-        pairs = zip(axes, given.items(), strict=True)
-        new = {key: stored for a, (key, old) in pairs if (stored := _stored(a, old)) is not old}
+        new = {}
+        for key, axis, old in zip(keys, axes, _read(X, axes), strict=True):
+            if old is not None and (stored := _stored(axis, old)) is not old:
+                new[key] = stored
         if not new:
             return X
         # Only some containers can hold a given missing value among objects.
         has_objects = any(column.values.dtype == object for column in new.values())
         if has_objects and container_of(X) != self.domain.container:
-            every = dict(zip(self.domain.keys, (given | new).values(), strict=True))
+            every = dict(zip(self.domain.keys, (dict(columns(X)) | new).values(), strict=True))
             return table(self.domain.container, every)
-        return with_columns(X, new) if is_frame(X) else table("numpy", given | new)
+        return with_columns(X, new) if is_frame(X) else table("numpy", dict(columns(X)) | new)
 
 
 def respelled(domain: Domain, point: np.ndarray, j: int, gap: Any) -> Any:
@@ -57,10 +68,18 @@ def respelled(domain: Domain, point: np.ndarray, j: int, gap: Any) -> Any:
     return table("numpy" if domain.container == "numpy" else "pandas", given)
 
 
+def _read(X: Any, axes: Sequence[Axis]) -> Iterator[Column | None]:
+    """Yield each column, or None where nothing can need to change. Text is slow to read."""
+    if not is_frame(X):
+        yield from (None if a.is_unknown else Column(v) for a, v in zip(axes, X.T, strict=True))
+        return
+    for axis, series in zip(axes, as_frame(X).iter_columns(), strict=True):
+        is_whole = axis.has_labels and not (series.dtype.is_float() or series.null_count())
+        yield None if axis.is_unknown or is_whole else Column.of(series)
+
+
 def _stored(axis: Axis, column: Column) -> Column:
     """Return the column itself, unless the axis stores it in another way."""
-    if axis.is_unknown:
-        return column
     values, gaps = column.values, column.gaps()
     if axis.has_labels or axis.dtype == "bool":
         if not gaps.any():
