@@ -47,6 +47,14 @@ def test_a_label_in_another_spelling_is_refused(options, label):
         model.fit(messy, y)
 
 
+@pytest.mark.parametrize(
+    "label", ["Cafe\N{COMBINING ACUTE ACCENT}", "\uff23af\xe9", "\ufeffCaf\xe9"]
+)
+def test_a_label_in_other_code_points_is_refused(label):
+    with pytest.raises(ValueError, match="the training rows spell"):
+        spline(JOBS.replace({"job": {"Ab": "Caf\xe9"}})).predict(JOBS.assign(job=label))
+
+
 def test_a_misspelt_label_in_a_constraints_rows_is_refused():
     cases = RequiredCases(pd.DataFrame({"pay": [1.0], "job": ["ab"]}), [1.0], 1.0)
     with pytest.raises(ValueError, match="'Ab', 'ab'"):

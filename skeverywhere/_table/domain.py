@@ -62,6 +62,8 @@ class Axis(NamedTuple):
         if all(issubclass(kind, Real | Decimal) for kind in kinds):
             numbers = np.array([*known, *[np.nan] * missing], dtype=float)
             axis = cls._of_numbers(key, numbers, with_codes)
+            if not known:  # Another shard may show that these are the gaps among labels.
+                return axis._replace(missing_is_none=only_none)
             # An encoder that was fitted on objects takes nothing else.
             return axis._replace(dtype="object") if axis.codes else axis
         return axis._replace(dtype=column.dtype, labels=(), ordered=False).with_values(known)
@@ -120,7 +122,7 @@ class Axis(NamedTuple):
     def union(self, other: "Axis") -> "Axis":
         """Return the axis of two shards of one column."""
         first, second = (other, self) if self.dtype == "null" else (self, other)
-        gaps = {a.missing_is_none for a in (self, other) if a.missing and not a.is_unknown}
+        gaps = {a.missing_is_none for a in (self, other) if a.missing}
         first = first._replace(
             missing=self.missing or other.missing,
             missing_is_none=gaps == {True},

@@ -1,6 +1,7 @@
 """Refuses text that would be misread as labels. It never guesses what the text means."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -112,10 +113,12 @@ def _refuse_quantities(key: Any, labels: Collection[Any]) -> None:
 
 
 def _spaced(label: Any) -> str:
-    return " ".join(str(label).replace("\ufeff", "").replace("\u200b", "").split())
+    """Return a label without what cannot be seen: stray spaces, or how an accent is encoded."""
+    text = unicodedata.normalize("NFC", str(label))
+    return " ".join(text.replace("\ufeff", "").replace("\u200b", "").split())
 
 
 def _folded(label: Any) -> str:
     """Return what the spellings of a label share. Codes gain ".0" on their way through floats."""
-    text = _spaced(label).casefold()
+    text = unicodedata.normalize("NFKC", _spaced(label)).casefold()
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
