@@ -37,7 +37,9 @@ def spline(X, target=y, **options):
 
 
 @any_reader
-@pytest.mark.parametrize("label", [" Ab", "Ab\t", "AB", "cd", "E  f", "E\N{NO-BREAK SPACE}f"])
+@pytest.mark.parametrize(
+    "label", [" Ab", "Ab\t", "AB", "Ab.", "cd", "E  f", "E\N{NO-BREAK SPACE}f"]
+)
 def test_a_label_in_another_spelling_is_refused(options, label):
     model, messy = Regressor(None, **options), JOBS.copy()
     messy.loc[5, "job"] = label

@@ -5,8 +5,6 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
-from skeverywhere._table.values import is_missing as is_missing
-
 
 def check_number(name: str, value: Any, *, positive: bool = False, infinite: bool = False) -> float:
     """Return a parameter that must be a number, at least zero, as a float."""

@@ -10,8 +10,7 @@ from scipy import sparse
 from sklearn.utils import _safe_indexing, assert_all_finite, check_array, column_or_1d
 
 from skeverywhere._core.sklearn_private import num_samples
-from skeverywhere._table.columns import unwrap_tensor as unwrap_tensor
-from skeverywhere._table.frames import concatenate as concatenate
+from skeverywhere._table.frames import concatenate
 
 Table = object  # Rows, targets or weights, in any container that a user may give.
 Index = slice | np.ndarray

@@ -13,9 +13,9 @@ from sklearn.base import clone
 from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_choice, check_count, check_number, is_function
-from skeverywhere._core.rows import unwrap_tensor
 from skeverywhere._fitting.automatic import ALPHA
 from skeverywhere._fitting.spec import Spec, Targets
+from skeverywhere._table.columns import unwrap_tensor
 from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
 from skeverywhere.models.base import Model

@@ -10,21 +10,15 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
-from skeverywhere._core.checks import is_missing
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.deviance import Deviance
 from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss
 from skeverywhere._core.robust import Tails, quantile, tails_of
-from skeverywhere._core.rows import (
-    DenseRows,
-    Table,
-    check_finite,
-    class_labels,
-    numeric_targets,
-    unwrap_tensor,
-)
+from skeverywhere._core.rows import DenseRows, Table, check_finite, class_labels, numeric_targets
 from skeverywhere._core.tasks import Classification, Regression, Task
+from skeverywhere._table.columns import unwrap_tensor
+from skeverywhere._table.values import is_missing
 from skeverywhere.models.moments import column_moments
 
 LARGEST_TARGET = 1e50

@@ -42,8 +42,8 @@ def check_labels(axis: Axis, *, is_named: bool = False) -> None:
     if alike := next((group for group in spellings.values() if len(group) > 1), None):
         raise ValueError(
             f"Column {axis.key!r} has the labels {listed(alike)}, which differ only in spaces, "
-            "letter case or type. Give each label one spelling. If the case matters, make the "
-            "column categorical."
+            "letter case, a full stop or type. Give each label one spelling. If the case "
+            "matters, make the column categorical."
         )
 
 
@@ -115,10 +115,10 @@ def _refuse_quantities(key: Any, labels: Collection[Any]) -> None:
 def _spaced(label: Any) -> str:
     """Return a label without what cannot be seen: stray spaces, or how an accent is encoded."""
     text = unicodedata.normalize("NFC", str(label))
-    return " ".join(text.replace("\ufeff", "").replace("\u200b", "").split())
+    return " ".join(re.sub("[\0\u200b\ufeff]", "", text).split())
 
 
 def _folded(label: Any) -> str:
     """Return what the spellings of a label share. Codes gain ".0" on their way through floats."""
-    text = unicodedata.normalize("NFKC", _spaced(label)).casefold()
+    text = unicodedata.normalize("NFKC", _spaced(label)).casefold().removesuffix(".")
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
