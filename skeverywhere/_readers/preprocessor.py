@@ -50,6 +50,7 @@ def read(
 
     Examples
     --------
+    >>> from sklearn.preprocessing import StandardScaler
     >>> X = np.array([[1.0], [5.0]])
     >>> read([StandardScaler().fit(X)], Domain.of(X), np.array).slopes
     array([0.5])
