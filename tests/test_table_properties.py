@@ -202,6 +202,8 @@ def test_what_a_fit_proves_holds_for_every_way_to_store_a_row(table, steps, kind
 @given(tables(), preprocessors(), MODELS, SHAPES | st.floats(-0.3, 0.3), st.booleans())
 def test_what_verify_proves_through_steps_holds(table, steps, kind, requirement, in_pipeline):
     assume(getattr(requirement, "column", "") != "grade" or table.container != "polars")
+    # scikit-learn fits its steps on a category in place of each null of an Arrow dictionary.
+    assume(not (in_pipeline and table.container == "arrow" and table.dtypes["town"] == "category"))
     X, last = table.saved(table.clean), PointwiseConstrainedRegressor(None, model=kind)
     model = make_pipeline(steps, last) if in_pipeline else last.set_params(preprocessor=steps)
     with warnings.catch_warnings():
