@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
+# What the dependencies deprecate in one another at their oldest versions.
+AMONG_DEPENDENCIES := -W "ignore:Passing a non-Collection iterable" \
+	-W "ignore:scipy.optimize:DeprecationWarning" -W "ignore:'force_all_finite' was renamed"
 
 .PHONY: demo test test-floors lint doc smoke clean
 
@@ -13,7 +16,7 @@ test: .venv/has-test
 
 # The tests again, with the oldest version that pyproject.toml allows of each dependency.
 test-floors: .venv-floors/has-test
-	$(ONE_THREAD) .venv-floors/bin/python -m pytest -n 2
+	$(ONE_THREAD) .venv-floors/bin/python -m pytest -n 2 $(AMONG_DEPENDENCIES)
 
 lint: .venv/has-lint .venv/has-inspect
 	$(BIN)/ruff check .
@@ -48,5 +51,6 @@ $(BIN)/python:
 	@echo "Installing the oldest supported versions into .venv-floors. On Linux they take 7 GB."
 	$(PYTHON) -m venv .venv-floors
 	grep -oE '[a-z][a-z-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-floors/floors.txt
+	echo 'pyparsing<3.3' >> .venv-floors/floors.txt  # Later ones warn in the oldest matplotlib.
 	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable ".[test]"
 	@touch $@

@@ -6,6 +6,7 @@ import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, clone
 from sklearn.compose import make_column_transformer
@@ -34,7 +35,8 @@ def encoder(remainder="passthrough", **options):
     )
 
 
-ENCODER = encoder(cv=KFold(5))
+TAKES_SPLITTERS = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
+ENCODER = encoder(cv=KFold(5)) if TAKES_SPLITTERS else encoder(shuffle=False)
 FITTED = clone(ENCODER)
 LEARNED, SHOWN = FITTED.fit_transform(X, y), FITTED.transform(X)
 
@@ -146,6 +148,7 @@ def test_random_state_fixes_the_folds_and_spares_the_global_generator():
     assert pickle.dumps(np.random.get_state()) == before  # noqa: NPY002
 
 
+@pytest.mark.skipif(not TAKES_SPLITTERS, reason="only an encoder with splitters breaks routing")
 def test_weights_that_cannot_be_routed_are_not_dropped_in_silence():
     model = Regressor(preprocessor=encoder(StandardScaler()))
     with pytest.warns(UserWarning, match="fitted without sample_weight"):
