@@ -1,10 +1,20 @@
 """scikit-learn estimators that fit under requirements, and show that they hold."""
 
-from skeverywhere import inspection, metrics, model_selection, nn
+from skeverywhere import _moved, inspection, metrics, model_selection, nn  # noqa: F401
 from skeverywhere._core.certificate import Certificate
+from skeverywhere._core.public import publish as _publish
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.classifier import PointwiseConstrainedClassifier
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
+from skeverywhere._models.boosting import Boosting
+from skeverywhere._models.kernel import Kernel
+from skeverywhere._models.mlp import MLP
+from skeverywhere._models.module import Module
+from skeverywhere._models.polynomial import Polynomial
+from skeverywhere._models.spline import Spline
+from skeverywhere._solvers.adam import Adam
+from skeverywhere._solvers.lbfgs import LBFGS
+from skeverywhere._solvers.reweight.solver import Reweight
 from skeverywhere.approximation import approximate
 from skeverywhere.box import Box
 from skeverywhere.constraints import (
@@ -25,12 +35,6 @@ from skeverywhere.model_selection import (
     smallest_tolerance,
     tolerance_path,
 )
-from skeverywhere.models.boosting import Boosting
-from skeverywhere.models.kernel import Kernel
-from skeverywhere.models.mlp import MLP
-from skeverywhere.models.module import Module
-from skeverywhere.models.polynomial import Polynomial
-from skeverywhere.models.spline import Spline
 from skeverywhere.objectives import StayClose, TotalVariation
 from skeverywhere.requirements import (
     Approximates,
@@ -41,9 +45,6 @@ from skeverywhere.requirements import (
     Increasing,
     Slope,
 )
-from skeverywhere.solvers.adam import Adam
-from skeverywhere.solvers.lbfgs import LBFGS
-from skeverywhere.solvers.reweight.solver import Reweight
 from skeverywhere.tolerances import Relative
 from skeverywhere.transforms import Shift, Swap
 from skeverywhere.verification import verify
@@ -101,3 +102,4 @@ __all__ = [
     "verify",
     "violation_bound",
 ]
+_publish(globals())

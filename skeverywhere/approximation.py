@@ -15,14 +15,14 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
 from skeverywhere._estimators.validation import resolve_model
+from skeverywhere._impose.band import DESIGN
+from skeverywhere._impose.follower import Follower
+from skeverywhere._models.kernel import Kernel
+from skeverywhere._models.polynomial import Polynomial
+from skeverywhere._models.spline import Spline
+from skeverywhere._verify.evaluations import Evaluations
 from skeverywhere.box import Box
-from skeverywhere.domains.approximation import DESIGN
-from skeverywhere.domains.approximation_fitter import ApproximationFitter
-from skeverywhere.domains.evaluations import Evaluations
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.models.kernel import Kernel
-from skeverywhere.models.polynomial import Polynomial
-from skeverywhere.models.spline import Spline
 from skeverywhere.requirements import Approximates, Bounded, Requirement
 from skeverywhere.tolerances import Relative, is_smallest
 
@@ -165,9 +165,7 @@ def _weights(scales: np.ndarray) -> np.ndarray | None:
     return (scales.min() / scales) ** 2 if 0 < WIDE_RANGE * scales.min() < scales.max() else None
 
 
-def _fitter(
-    estimator: PointwiseConstrainedRegressor, evaluations: Evaluations
-) -> ApproximationFitter:
+def _follower(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> Follower:
     domain, model = evaluations.domain, resolve_model(estimator.model)
     model._validate()
     size = _design_size(model, evaluations)
@@ -179,14 +177,12 @@ def _fitter(
         points = evaluations.points
     values = evaluations(points)
     weights = _weights(estimator.constraints[NAME]._scales(values))
-    fitter = estimator._fitter(domain.rows(points), values, weights, Group())
-    assert isinstance(fitter, ApproximationFitter)
-    return fitter
+    return Follower(estimator._fitter(domain.rows(points), values, weights, Group()), NAME)
 
 
 @torch_defaults()
 def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
-    estimator._publish(_fitter(estimator, evaluations).follow(NAME))
+    estimator._publish(_follower(estimator, evaluations).follow())
 
 
 @torch_defaults()
@@ -197,9 +193,9 @@ def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Ev
         n_next = Polynomial(degree + 1)._n_terms(evaluations.domain)
         is_highest = degree == HIGHEST_DEGREE or n_next > MOST_TERMS
         is_last = is_highest or n_next > evaluations.budget / 2
-        fitter = _fitter(estimator.set_params(model=Polynomial(degree)), evaluations)
+        follower = _follower(estimator.set_params(model=Polynomial(degree)), evaluations)
         try:
-            result = fitter.follow(NAME) if fitter.can_follow(NAME, needs_proof=is_last) else None
+            result = follower.follow() if follower.can_follow(needs_proof=is_last) else None
         except InfeasibleToleranceError as error:
             _refuse_out_of_range(estimator.constraints, evaluations)
             # Required cases fit some degree in the end, but a shape that is wrong fits none.
@@ -213,12 +209,12 @@ def _fit_lowest_degree(estimator: PointwiseConstrainedRegressor, evaluations: Ev
                 raise
             result = None
         if result is None and is_last:
-            result = fitter.approach(NAME)
+            result = follower.approach()
             advice = HIGHER if is_highest else UNAFFORDABLE
             result = replace(result, warning=f"{result.warning} {advice}")
         if result is None:
             continue
-        n_blurred += fitter.is_near_rounding
+        n_blurred += follower.band.is_near_rounding
         is_last |= n_blurred == MOST_BLURRED or len(evaluations) > 0.75 * evaluations.budget
         if is_last or not result.certificate.failed:
             estimator._publish(result)

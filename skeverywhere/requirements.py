@@ -1,82 +1,62 @@
 """Requirements that must hold at every point of a domain."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import expit, logit
 from sklearn.base import clone
 
 from skeverywhere._core.checks import check_number, is_function
-from skeverywhere._core.claim import Claim
-from skeverywhere._core.digits import EPS
-from skeverywhere._core.link import IDENTITY, Link
 from skeverywhere._core.parameters import Configurable
 from skeverywhere._table.domain import Domain
+from skeverywhere._verify.probes.base import Probe
+from skeverywhere._verify.probes.derivative import Derivative, Value
+from skeverywhere._verify.probes.residual import Residual
+from skeverywhere._verify.response import Response
 from skeverywhere.tolerances import Relative, is_smallest
 
 __all__ = ["Approximates", "Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
 
 
 class Requirement(Configurable, ABC):
-    """A range for a derivative of the model, at every point of the domain."""
+    """Something that must hold at every point of the domain. It states itself as probes."""
 
-    _order: ClassVar[int]
-    column: Any
-    label: Any
-    _link = IDENTITY
-
-    def _under(self, link: Link) -> Self:
-        """Return the requirement for a regressor whose outputs go through this link."""
-        linked = copy.copy(self)
-        linked._link = link
-        return linked
+    label: Any = None
+    _is_linked = False  # Whether it is about predictions and probabilities, or else about f.
 
     @abstractmethod
-    def _range(self) -> tuple[float, float]:
-        """Return the checked range, in the user's units. An absent end is infinite."""
+    def _ask(self, domain: Domain, response: Response) -> list[Probe]:
+        """Check the parameters, and return the probes."""
 
-    def _claims(self, domain: Domain, labels: Sequence[Any], n_outputs: int) -> list[Claim]:
-        """State the requirement for a model with these classes, or none, and outputs."""
-        return [claim for _, claim in self._signed_claims(domain, labels, n_outputs)]
-
-    def _signed_claims(
-        self, domain: Domain, labels: Sequence[Any], n_outputs: int
-    ) -> list[tuple[int, Claim]]:
-        """Return each claim after its side of the range: −1 for the lower, and 1 for the upper."""
-        lower, upper = self._limits(labels)
-        directions = self._directions(list(labels), n_outputs)
-        axis = self._axis(domain) if self._order else None
-        if domain.is_too_short(axis, self._order):
-            return []
-        return [
-            (sign, Claim(sign * weights + 0.0, axis, self._order, sign * limit + 0.0))
-            for sign, limit in ((-1, lower), (1, upper))
-            if math.isfinite(limit)
-            for weights in directions
-        ]
-
-    def _limits(self, labels: Sequence[Any]) -> tuple[float, float]:
-        """Return the range in the units of the model's outputs."""
-        return self._range()
-
-    def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
-        """Convert from the units of the model's outputs."""
-        return value
-
-    def _rate(self, claim: Claim, labels: Sequence[Any]) -> float:
-        """Return how far the user's limit moves for a unit of the claim's."""
-        return 1.0
+    def _probes(self, domain: Domain, response: Response) -> list[Probe]:
+        """State the requirement for a model with these outputs."""
+        probes = self._ask(domain, response)
+        about = response.about(self.label, type(self).__name__, linked=self._is_linked)
+        for probe in probes:
+            probe.about = about
+        return probes
 
     def _record(self) -> Self:
         """Return what a result keeps of it, to say what its verdict is about."""
         return self
 
-    def _axis(self, domain: Domain) -> int:
+
+class _Shape(Requirement):
+    """A range for a derivative of f along a column."""
+
+    _order: ClassVar[int]
+    column: Any
+
+    @abstractmethod
+    def _range(self) -> tuple[float, float]:
+        """Return the checked range. An absent end is infinite."""
+
+    def _ask(self, domain: Domain, response: Response) -> list[Probe]:
+        ends = _ends(*self._range())
+        quantities = response.quantities(self.label, type(self).__name__)
         j = domain.axis(self.column)
         if not domain.axes[j].ordered:
             raise ValueError(
@@ -84,32 +64,15 @@ class Requirement(Configurable, ABC):
                 f"{domain.axes[j].key!r} have none. Make it an ordered categorical (in pandas, "
                 "CategoricalDtype(categories, ordered=True); in polars, an Enum), or numbers."
             )
-        return j
-
-    def _label_position(self, labels: Sequence[Any]) -> int:
-        if self.label is None and len(labels) == 2:
-            return 1
-        if self.label not in labels:
-            raise ValueError(
-                f"{type(self).__name__} needs the class that it is about: pass label=, one of "
-                f"{labels}; got {self.label!r}."
-            )
-        return labels.index(self.label)
-
-    def _directions(self, labels: Sequence[Any], n_outputs: int) -> np.ndarray:
-        """Return the combinations of outputs that the range applies to, one in each row."""
-        outputs = np.eye(n_outputs)
-        if not labels:
-            if self.label is not None:
-                raise ValueError(f"In regression, {type(self).__name__} takes no label.")
-            return outputs
-        k = self._label_position(labels)
-        if n_outputs == 1:
-            return outputs if k else -outputs
-        return outputs[k] - np.delete(outputs, k, axis=0)
+        if domain.is_too_short(j, self._order):
+            return []
+        noun = response.noun(linked=False)
+        return [
+            Derivative(domain, q, noun, *end, j, self._order) for end in ends for q in quantities
+        ]
 
 
-class _Sign(Requirement):
+class _Sign(_Shape):
     """A derivative along a column keeps one sign."""
 
     _sign: ClassVar[int]
@@ -126,7 +89,8 @@ class Increasing(_Sign):
     """Require that f never falls along a column, whatever the other columns hold.
 
     f is the prediction before any link, such as a logit or a log mean; with several targets, each
-    of them. Nothing is required where the column itself is missing.
+    of them. Nothing is required where the column itself is missing. A model that is fitted under it
+    keeps it beyond the domain too.
 
     Parameters
     ----------
@@ -217,7 +181,7 @@ class Concave(_Sign):
     _order, _sign = 2, -1
 
 
-class Slope(Requirement):
+class Slope(_Shape):
     """Require lower ≤ ∂f/∂column ≤ upper, whatever the other columns hold.
 
     Parameters
@@ -261,6 +225,8 @@ class Slope(Requirement):
 class Bounded(Requirement):
     """Require lower ≤ prediction ≤ upper; for a classifier, on the probability of a class.
 
+    A model that is fitted under it is clipped to the range, and so keeps it beyond the domain too.
+
     Parameters
     ----------
     lower, upper : float, default=None
@@ -278,7 +244,7 @@ class Bounded(Requirement):
     array([[2.]])
     """
 
-    _order = 0
+    _is_linked = True
 
     def __init__(
         self, lower: float | None = None, upper: float | None = None, *, label: Any = None
@@ -290,38 +256,28 @@ class Bounded(Requirement):
     def _range(self) -> tuple[float, float]:
         return _checked_range("Bounded", self.lower, self.upper)
 
-    def _probabilities(self) -> tuple[float, float]:
-        lower, upper = self._range()
-        if any(math.isfinite(end) and not 0 <= end <= 1 for end in (lower, upper)):
-            raise ValueError(f"For a classifier, {self!r} needs probabilities, from 0 to 1.")
-        return max(lower, 0.0), min(upper, 1.0)
-
-    def _limits(self, labels: Sequence[Any]) -> tuple[float, float]:
-        if not len(labels):
-            lower, upper = self._range()
-            low, high = float(self._link.inner(lower, 1)), float(self._link.inner(upper, -1))
-            if low > high or high == -math.inf:
-                raise ValueError(f"{self!r} leaves no room for a positive mean. Widen the range.")
-            return low, high
-        if len(labels) > 2:
-            raise ValueError(
-                "With more than two classes, a fit cannot impose Bounded. Fit one class against "
-                "the rest, or search the fitted model's probabilities with verify."
-            )
-        lower, upper = self._probabilities()
-        low = _inner_logit(lower, 1) if lower > 0 else -math.inf
-        high = _inner_logit(upper, -1) if upper < 1 else math.inf
-        if not low < high:
-            raise ValueError(f"{self!r} leaves no room for a probability. Widen the range.")
-        return low, high
-
-    def _in_own_units(self, value: float, labels: Sequence[Any]) -> float:
-        return float(expit(value) if len(labels) else self._link.predictions(value))
-
-    def _rate(self, claim: Claim, labels: Sequence[Any]) -> float:
-        if self._link is not IDENTITY:
-            return math.exp(claim.limit * claim.weights.sum())
-        return float(expit(claim.limit) * expit(-claim.limit)) if len(labels) else 1.0
+    def _ask(self, domain: Domain, response: Response) -> list[Probe]:
+        (lower, upper), link, noun = self._range(), response.link, response.noun(linked=True)
+        if response.labels:
+            if any(math.isfinite(end) and not 0 <= end <= 1 for end in (lower, upper)):
+                raise ValueError(f"For a classifier, {self!r} needs probabilities, from 0 to 1.")
+            if len(response.labels) > 2 and not response.are_probabilities:
+                raise ValueError(
+                    "With more than two classes, a fit cannot impose Bounded. Fit one class "
+                    "against the rest, or search the fitted model's probabilities with verify."
+                )
+        low, high = link.inner(lower, 1), link.inner(upper, -1)
+        if not link.is_identity and not low < high:
+            what = "probability" if response.labels else "positive mean"
+            raise ValueError(f"{self!r} leaves no room for a {what}. Widen the range.")
+        quantities = response.quantities(self.label, "Bounded")
+        probes = (
+            Value(domain, q, noun, *end, link=link)
+            for end in _ends(lower, upper)
+            for q in quantities
+        )
+        # An end that the link cannot pass asks for nothing.
+        return [probe for probe in probes if math.isfinite(probe.limit)]
 
 
 class Approximates(Requirement):
@@ -350,7 +306,7 @@ class Approximates(Requirement):
     ('refuted', 0.25)
     """
 
-    _order, label = 0, None
+    _is_linked = True
 
     def __init__(self, function: Callable[[Any], Any], tolerance: Any) -> None:
         self.function = function
@@ -378,13 +334,13 @@ class Approximates(Requirement):
             return np.abs(values)
         return self.tolerance(None, values) / self.tolerance.fraction
 
-    def _signed_claims(
-        self, domain: Domain, labels: Sequence[Any], n_outputs: int
-    ) -> list[tuple[int, Claim]]:
-        self._range()
-        if n_outputs > 1:
+    def _ask(self, domain: Domain, response: Response) -> list[Probe]:
+        limit = self._range()[1]
+        if len(response.labels) > 2 or (response.n_outputs > 1 and not response.labels):
             raise ValueError("Approximates needs a model of one target, or of two classes.")
-        return []
+        (quantity,) = response.quantities(None, "Approximates")
+        scales = self._scales if isinstance(self.tolerance, Relative) else None
+        return [Residual(domain, quantity.weights, response.link, self.function, limit, scales)]
 
     def __sklearn_clone__(self) -> Self:
         """Share the function, which may hold a whole simulator."""
@@ -396,14 +352,9 @@ class Approximates(Requirement):
         return clone(self).set_params(function=name)
 
 
-def _inner_logit(probability: float, inwards: int) -> float:
-    """Return a logit so far inside that its probability complies, however that is rounded."""
-    if not 0 < probability < 1:
-        return inwards * math.inf
-    # The exponential of a rounded log probability has a relative error that grows with the log.
-    margin = 16 * EPS * (1 - math.log(probability))
-    value = float(logit(min(probability * (1 + inwards * margin), 1.0)))
-    return value + inwards * 16 * EPS * (1 + abs(value))
+def _ends(lower: float, upper: float) -> list[tuple[int, float]]:
+    """Return the side and the number of each end that a range has."""
+    return [(side, end) for side, end in ((-1, lower), (1, upper)) if math.isfinite(end)]
 
 
 def _checked_range(name: str, lower: Any, upper: Any) -> tuple[float, float]:

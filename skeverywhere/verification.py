@@ -1,10 +1,6 @@
 """Checks a requirement on a whole domain, for any fitted estimator."""
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,26 +8,25 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_count
-from skeverywhere._core.claim import Attempt, Claim
-from skeverywhere._core.link import LOG
+from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
+from skeverywhere._forms.base import Unread
 from skeverywhere._readers.categories import with_sets
+from skeverywhere._readers.registry import BLACK_BOX, form_of
 from skeverywhere._table.domain import Domain
+from skeverywhere._verify.judge import judge
+from skeverywhere._verify.probes.base import Subject
+from skeverywhere._verify.prover import Prover
+from skeverywhere._verify.response import Response
+from skeverywhere._verify.search import Enclose, Evaluate
 from skeverywhere.box import Box
-from skeverywhere.domains.evaluations import Errors, Evaluations
-from skeverywhere.domains.judge import Subject, judge
-from skeverywhere.domains.prover import Prover
-from skeverywhere.requirements import Approximates, Bounded, Requirement
+from skeverywhere.requirements import Requirement
 
 __all__ = ["verify"]
 
 MAX_EVALUATIONS = 50_000
 TINY = float(np.finfo(np.float64).tiny)
-BLACK_BOX = (
-    "The model is a black box, which can be searched but not proved. For a proof, fit a "
-    "skeverywhere estimator with the requirement among its constraints."
-)
 PROBABILITIES = "A bound on a probability is proved for two classes only."
 
 
@@ -86,41 +81,43 @@ def verify(
     budget = MAX_EVALUATIONS if max_evaluations is None else max_evaluations
     budget = check_count("max_evaluations", budget, minimum=100)
     rng = np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
-    subject = subject_of(estimator, constraint, domain)
-    if isinstance(constraint, Approximates):
-        return _against_function(constraint, subject, budget, rng)
-    # One row went to count the outputs.
-    verdict, _ = judge(subject, _prover(estimator, subject), budget - 1, rng)
-    if verdict.status == "proved" and not is_constrained(estimator):
+    outputs = outputs_of(estimator, constraint, domain)
+    probes, subject = (
+        constraint._probes(outputs.domain, outputs.response),
+        _subject(estimator, outputs),
+    )
+    if not probes and not is_constrained(estimator):
         reason = f"The domain leaves {constraint!r} nothing to compare. {BLACK_BOX}"
-        verdict = replace(verdict, status="searched", reason=reason)
-    return replace(verdict, n_evaluations=verdict.n_evaluations + 1)
+        return Verdict("searched", None, np.nan, 1, reason)
+    return judge(probes, subject, budget, rng, n_predicted=1)[0]  # It went to count the outputs.
 
 
-def _against_function(
-    requirement: Approximates, subject: Subject, budget: int, rng: np.random.Generator
-) -> Verdict:
-    requirement._claims(subject.domain, subject.labels, subject.n_outputs)
-    if math.isnan(limit := requirement._range()[1]):
-        raise ValueError("verify needs the tolerance of Approximates as a number, not 'smallest'.")
-    evaluations = Evaluations(requirement.function, subject.domain, budget, rng)
-    errors = Errors(requirement, evaluations, lambda points: subject.evaluate(points)[:, 0])
-    evaluations.design(budget // 10)
-    errors.search(budget - len(evaluations))
-    return errors.verdict(limit)
+class Outputs(NamedTuple):
+    """The outputs of an estimator that a requirement is about, on the points of a domain."""
+
+    domain: Domain
+    response: Response
+    evaluate: Evaluate
+    method: str  # Of the estimator, which gives them.
+    enclose: Enclose | None = None
 
 
-def _prover(estimator: Any, subject: Subject) -> Callable[[Claim], Attempt]:
-    """Choose how to prove claims about the outputs of `subject.method`."""
-    if is_constrained(estimator) and subject.method != "predict_proba":
+def _subject(estimator: Any, outputs: Outputs) -> Subject:
+    steps, model = innermost(estimator)
+    if is_constrained(estimator):
         result = unwrap(estimator).result
-        prover = Prover(result.encoder, subject.domain, innermost(estimator)[0])
-        return partial(prover.prove, result.function)
-    reason = PROBABILITIES if is_constrained(estimator) else BLACK_BOX
-    return lambda claim: Attempt.failure(subject.domain, reason)
+        model, prover = result.function, result.encoder.prover(outputs.domain, steps)
+    else:  # The steps matter only if the model behind them can be read.
+        form = form_of(model)
+        prover = Prover(outputs.domain, form.reason if isinstance(form, Unread) else steps)
+    if is_constrained(estimator) and outputs.method == "predict_proba":
+        form = Unread(PROBABILITIES)
+    else:
+        form = prover.confirmed(prover.form(model), outputs.evaluate)
+    return Subject(outputs.evaluate, form, prover, outputs.enclose)
 
 
-def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
+def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
     """Find the domain, and the outputs of the estimator that the requirement is about."""
     if not isinstance(requirement, Requirement):
         raise TypeError(
@@ -135,6 +132,10 @@ def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
     def call(points: np.ndarray) -> np.ndarray:
         return np.asarray(getattr(estimator, method)(domain.rows(points))).reshape(len(points), -1)
 
+    def before_link(points: np.ndarray) -> np.ndarray:
+        _, result, rows = unwrap(estimator, domain.rows(points))
+        return result.outputs(rows)
+
     try:
         first = call(domain.low[None])
     except Exception as error:
@@ -145,25 +146,15 @@ def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
         raise
     if first.dtype.kind not in "biuf":
         raise TypeError(f"{method} must return numbers; got dtype {first.dtype}.")
-    subject = Subject(requirement, domain, labels, first.shape[1], call, method)
-    is_log = is_constrained(estimator) and unwrap(estimator).result.task.link is LOG
-    if is_log and not isinstance(requirement, Approximates):
-
-        def log_mean(points: np.ndarray) -> np.ndarray:
-            _, result, rows = unwrap(estimator, domain.rows(points))
-            return result.outputs(rows)
-
-        return subject._replace(requirement=requirement._under(LOG), evaluate=log_mean)
+    response = Response(first.shape[1], IDENTITY, labels)
+    if method != "predict_proba" and is_constrained(estimator):
+        task = unwrap(estimator).result.task
+        evaluate = call if task.link.is_identity else before_link
+        return Outputs(domain, Response.of(task), evaluate, method)
     if method != "predict_proba":
-        return subject
-    if isinstance(requirement, Approximates):
-        return Subject(requirement, domain, [], len(labels) - 1, lambda p: call(p)[:, 1:], method)
-    if isinstance(requirement, Bounded):
-        requirement._probabilities()
-        every = requirement.label is None and len(labels) > 2
-        chosen = list(range(len(labels))) if every else [requirement._label_position(labels)]
-        plain = Bounded(requirement.lower, requirement.upper)
-        return Subject(plain, domain, [], len(chosen), lambda p: call(p)[:, chosen], method)
+        return Outputs(domain, response._replace(score="decision function"), call, method)
+    if requirement._is_linked:
+        return Outputs(domain, response._replace(are_probabilities=True), call, method)
     # Probabilities are rounded absolutely, so the log of a small one is known only roughly.
     error_bound = 64 * float(np.finfo(first.dtype if first.dtype.kind == "f" else float).eps)
 
@@ -171,7 +162,7 @@ def subject_of(estimator: Any, requirement: Any, box: Box | None) -> Subject:
         lowest = np.exp(logs) - error_bound
         return np.where(lowest > 0, _log(lowest), -1e100), _log(np.exp(logs) + error_bound)
 
-    return subject._replace(evaluate=lambda points: _log(call(points)), enclose=enclose)
+    return Outputs(domain, response, lambda points: _log(call(points)), method, enclose)
 
 
 def _log(probabilities: np.ndarray) -> np.ndarray:
@@ -191,9 +182,7 @@ def _method(estimator: Any, requirement: Requirement, labels: list[Any]) -> str:
     """Name the method that gives f."""
     pairwise = getattr(innermost(estimator)[1], "decision_function_shape", None) == "ovo"
     methods = ["decision_function", "predict_proba"] if labels else ["predict"]
-    if labels and isinstance(requirement, Approximates):
-        methods = methods[1:]
-    elif labels and isinstance(requirement, Bounded):
+    if labels and requirement._is_linked:
         # Only of our own two-class estimators is the decision known to be the probability's logit.
         methods = methods if is_constrained(estimator) and len(labels) == 2 else methods[1:]
     elif pairwise and len(labels) > 2:

@@ -19,8 +19,8 @@ from scipy import sparse
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from skeverywhere import LBFGS, Adam, Kernel, Monotonic, Polynomial, RequiredCases, Shift
-from skeverywhere.solvers.newton.settings import NewtonSettings
-from skeverywhere.solvers.newton.solver import Newton
+from skeverywhere._solvers.newton.settings import NewtonSettings
+from skeverywhere._solvers.newton.solver import Newton
 from tests.device_cases import Unseeded
 from tests.kinds import classification, classifier, regression, regressor
 

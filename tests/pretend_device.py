@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from skeverywhere.solvers.training import batches, descent
+from skeverywhere._solvers.training import batches, descent
 from tests.device_cases import CASES, outputs
 
 _setup_privateuseone_for_python_backend("pretend")

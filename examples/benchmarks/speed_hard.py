@@ -121,7 +121,7 @@ def spline(device):
 
 def synchronizations(device):
     """Count the calls that would make the host wait for a GPU, in the steps of a whole solve."""
-    from skeverywhere.solvers.newton import solver
+    from skeverywhere._solvers.newton import solver
 
     class Counter(torch.overrides.TorchFunctionMode):
         waits = frozenset({"item", "tolist", "cpu", "nonzero", "__bool__", "__float__", "__int__"})

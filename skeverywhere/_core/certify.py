@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from skeverywhere._core.problem import (
     Term,
 )
 from skeverywhere._core.rows import Rows
+from skeverywhere._core.verdict import Verdict
 
 # The error of a prediction, with the margin that keeps it within a bound, in units of its sum.
 ROUNDING = 32 * EPS
@@ -30,6 +32,11 @@ ROUNDING = 32 * EPS
 # one under hard bounds on differences, and an error in units of the targets' spread.
 EXCUSED_SHARE, STEP_SHARE, NEGLIGIBLE_ERROR = 1e-6, 1e-3, 1e-9
 LEANS_ON_ROUNDING = "The gap is more than tol allows, but within the rounding of the predictions."
+NARROWER = (
+    "Optimal refers to a narrower problem: to allow a proof, the model keeps a small margin inside "
+    "the requirements on the domain, or meets a condition that implies them. The distance to the "
+    "best possible is for the requirements themselves."
+)
 ALPHA_DOMINATES = (
     "The alpha penalty causes over half of the objective. If that is not meant, lower alpha, or "
     "leave it at 'auto'."
@@ -43,19 +50,39 @@ def certify(
     violation: Mapping[Key, np.ndarray],
     tol: float,
     has_alpha: bool = True,
+    verdicts: Mapping[str, Verdict] = MappingProxyType({}),
+    true_bound: float | None = None,
+    remarks: Iterable[str] = (),
 ) -> Certificate:
-    """Judge a solution, given its outputs and the violations of each term."""
+    """Judge a solution, given its outputs and the violations of each term.
+
+    `true_bound` is the lower bound to report, where the problem asks for more than the user did.
+    """
     owners = dict.fromkeys(key[0] for key in violation if problem.terms[key].tolerance is not None)
     checks = tuple(_check(owner, problem, solution, outputs, violation) for owner in owners)
     cost, complementarity = cost_and_complementarity(problem, outputs, solution.multipliers)
     primal, dual = cost + penalty(problem, solution.function), solution.bound
-    note = _meaning_of_tolerance(problem)
-    if any(check.hard and check.n_violated for check in checks):
+    is_refuted = any(verdict.status == "refuted" for verdict in verdicts.values())
+    if is_refuted or any(check.hard and check.n_violated for check in checks):
         primal = math.inf
-    if not math.isfinite(primal):
-        return Certificate("not_converged", primal, dual, complementarity, checks, note)
+    status: Status = "not_converged"
+    found: list[str] = []
+    if math.isfinite(primal):
+        status, dual, found = _optimality(problem, solution, outputs, primal, tol)
+        if has_alpha and cost < primal and _alpha_dominates(problem, outputs, cost, primal):
+            found.append(ALPHA_DOMINATES)
+    if true_bound is not None and math.isfinite(dual):
+        dual, found = min(true_bound, primal), [r for r in found if r != LEANS_ON_ROUNDING]
+        found += [NARROWER] * bool(status == "optimal" and primal - dual > tol * primal)
+    notes = _meaning_of_tolerance(problem), (*found, *remarks)
+    return Certificate(status, primal, dual, complementarity, checks, *notes, dict(verdicts))
 
-    remarks, allowance, rounding = [], tol * abs(primal), 0.0
+
+def _optimality(
+    problem: Problem, solution: Solution, outputs: Outputs, primal: float, tol: float
+) -> tuple[Status, float, list[str]]:
+    """Return the status of a feasible solution, its lower bound, and remarks on the gap."""
+    dual, remarks, allowance, rounding = solution.bound, [], tol * abs(primal), 0.0
     if abs(primal - dual) > allowance:
         rounding, excused = _rounding(problem, solution, outputs, primal)
         allowance += excused
@@ -72,12 +99,9 @@ def certify(
         dual, allowance = 0.0, -math.inf
     elif dual > primal:  # By rounding. Where that is coarse, the two do not agree either.
         dual = primal if dual - primal <= allowance else max(2 * primal - dual, 0.0)
-    status: Status = "optimal" if primal - dual <= allowance else "not_converged"
     if math.isnan(dual) and solution.advice is None:
-        status = "local"
-    if has_alpha and cost < primal and _alpha_dominates(problem, outputs, cost, primal):
-        remarks.append(ALPHA_DOMINATES)
-    return Certificate(status, primal, dual, complementarity, checks, note, tuple(remarks))
+        return "local", dual, remarks
+    return "optimal" if primal - dual <= allowance else "not_converged", dual, remarks
 
 
 def _check(
@@ -172,7 +196,10 @@ def _meaning_of_tolerance(problem: Problem) -> str:
         if task.n_outputs > 1 and any(term.loss.quadratic for term in bounded):
             return f", which bounds the Euclidean norm over its {task.n_outputs} targets"
     elif bound.tolerance is not None and bound.loss.convex:
-        low, high = (f"{math.exp(-c):.4g}" for c in reversed(bound.tolerance.aminmax()))
+        least, most = (
+            problem.group.largest((sign * bound.tolerance).max().item()) for sign in (-1, 1)
+        )
+        low, high = f"{math.exp(-most):.4g}", f"{math.exp(least):.4g}"
         asked = low if low == high else f"{low} to {high}"
         return f", a probability of at least {asked} on the true class"
     return ""

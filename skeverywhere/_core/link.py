@@ -1,8 +1,11 @@
-"""The map between a regressor's outputs and its predictions."""
+"""The map from a model's outputs to its predictions or probabilities."""
+
+import math
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.special import expit, logit
 
 from skeverywhere._core.digits import EPS
 
@@ -10,22 +13,34 @@ from skeverywhere._core.digits import EPS
 class Link:
     """The identity: the outputs are the predictions."""
 
+    name = "identity"
+    is_identity = True
+    output = "prediction"  # What an output is, in words.
+    unit = "in the target's units"
+
     def predictions(self, outputs: ArrayLike) -> np.ndarray:
         return np.asarray(outputs)
 
     def outputs(self, predictions: ArrayLike) -> np.ndarray:
+        """Return the inverse of `predictions`. It is infinite beyond their range."""
         return np.asarray(predictions)
 
-    def inner(self, limit: ArrayLike, inwards: int) -> np.ndarray:
+    def slope(self, output: float) -> float:
+        """Return how far the prediction moves with this output."""
+        return 1.0
+
+    def inner(self, limit: float, inwards: int) -> float:
         """Return an output so far inside a limit that its prediction complies, however rounded.
 
         `inwards` is 1 for a lower limit, and −1 for an upper one.
         """
-        return np.asarray(limit)
+        return limit
 
 
 class LogLink(Link):
-    """The outputs are the logs of the predictions. Zero and less have the output −∞."""
+    """The outputs are the logs of the predictions."""
+
+    name, is_identity, output, unit = "log", False, "log of the prediction", "in natural logs"
 
     def predictions(self, outputs: ArrayLike) -> np.ndarray:
         # Errors are measured with torch's exponential, whose last digit is not always NumPy's.
@@ -35,9 +50,35 @@ class LogLink(Link):
         with np.errstate(divide="ignore"):
             return np.log(np.maximum(predictions, 0.0))
 
-    def inner(self, limit: ArrayLike, inwards: int) -> np.ndarray:
-        output = self.outputs(limit)
-        return output + inwards * 16 * EPS * (1 + np.abs(np.nan_to_num(output, posinf=0, neginf=0)))
+    def slope(self, output: float) -> float:
+        return float(self.predictions(output))
+
+    def inner(self, limit: float, inwards: int) -> float:
+        return _moved(float(self.outputs(limit)), inwards)
 
 
-IDENTITY, LOG = Link(), LogLink()
+class LogitLink(Link):
+    """The output is the log odds of a probability."""
+
+    name, is_identity, output, unit = "logit", False, "log odds", "in logits"
+
+    def predictions(self, outputs: ArrayLike) -> np.ndarray:
+        return expit(outputs)
+
+    def outputs(self, predictions: ArrayLike) -> np.ndarray:
+        return logit(np.clip(predictions, 0, 1))
+
+    def slope(self, output: float) -> float:
+        return float(expit(output) * expit(-output))
+
+    def inner(self, limit: float, inwards: int) -> float:
+        # The exponential of a rounded log probability has a relative error that grows with the log.
+        margin = 16 * EPS * (1 - math.log(limit)) if 0 < limit < 1 else 0.0
+        return _moved(float(self.outputs(limit * (1 + inwards * margin))), inwards)
+
+
+def _moved(output: float, inwards: int) -> float:
+    return output + inwards * 16 * EPS * (1 + abs(output)) if math.isfinite(output) else output
+
+
+IDENTITY, LOG, LOGIT = Link(), LogLink(), LogitLink()

@@ -14,7 +14,7 @@ class Configurable(BaseEstimator):
     @functools.cache
     def _defaults(cls) -> dict[str, Any]:
         """Return the defaults of our own class, which a user's subclass may not repeat."""
-        ours = next(base for base in cls.__mro__ if base.__module__.startswith("skeverywhere."))
+        ours = next(base for base in cls.__mro__ if base.__module__.split(".")[0] == "skeverywhere")
         parameters = inspect.signature(ours).parameters.values()
         return {p.name: p.default for p in parameters if p.default is not p.empty}
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from skeverywhere._core.group import Group
-from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.rows import Rows, as_tensor
 from skeverywhere._core.tasks import Task
@@ -60,7 +59,7 @@ class Term:
     def threshold(self) -> Tensor:
         if self.tolerance is None:
             return torch.tensor(math.inf, dtype=torch.float64).expand(len(self))
-        if self.tolerance.stride(0) == 0 and self.loss.link is IDENTITY:  # One number stays one.
+        if self.tolerance.stride(0) == 0 and self.loss.link.is_identity:  # One number stays one.
             return self.loss.threshold(self.tolerance[:1]).expand(len(self))
         return self.loss.row_threshold(self.tolerance, self.target)
 

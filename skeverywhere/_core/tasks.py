@@ -9,7 +9,7 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
-from skeverywhere._core.link import IDENTITY, Link
+from skeverywhere._core.link import LOGIT, Link
 from skeverywhere._core.losses import logits, residual
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.probabilities import predict_proba
@@ -47,14 +47,19 @@ class Task(ABC):
         return self.loss.link
 
     @property
+    def response_link(self) -> Link:
+        """The same map, or for two classes that to the probability of the second."""
+        return LOGIT if self.is_classification and self.n_outputs == 1 else self.link
+
+    @property
     def outputs_are_predictions(self) -> bool:
         """Whether they are neither logits nor logs."""
-        return self.link is IDENTITY and not self.is_classification
+        return self.link.is_identity and not self.is_classification
 
     @property
     def link_slope(self) -> float:
         """How far a typical prediction moves with its output."""
-        return 1.0 if self.link is IDENTITY else self.link.predictions(self.baseline).item()
+        return self.link.slope(self.baseline[0])
 
     def of_target(self, k: int) -> Self:
         """Return the task of one of several targets, with its own scale."""
@@ -120,7 +125,7 @@ class Regression(Task):
         if kl != "forward":
             raise ValueError("kl is for classifiers; a regressor uses the squared distance.")
         # Under a link, the squared distance between predictions is not convex.
-        loss = self.distance() if self.link is IDENTITY else self.loss
+        loss = self.distance() if self.link.is_identity else self.loss
         return loss, self.target(self.check(reference.predict(X), "StayClose's reference"), loss)
 
 

@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+Reach = Literal["domain", "intervals", "everywhere"]
+BEYOND = {
+    "domain": "",
+    "intervals": ", and beyond it in each column that is an interval",
+    "everywhere": ", and for every finite row beyond it",
+}
 COLOURS = {"proved": "#2a9d4b", "searched": "#e08a00", "refuted": "#d62728"}
 
 
@@ -32,6 +38,12 @@ class Verdict:
         The number of rows on which the model was evaluated, or else the approximated function.
     reason : str
         If searched, what blocked a proof and what would allow one. If refuted, what `rows` show.
+    about : str
+        What the requirement applies to, such as "the log odds of class 'bad'". It is empty for a
+        plain prediction.
+    reach : {"domain", "intervals", "everywhere"}
+        How far a proof holds. "everywhere" is for every finite row. "intervals" is for any number
+        in the columns that are intervals, while the others keep to the domain's labels and sets.
 
     Examples
     --------
@@ -47,19 +59,23 @@ class Verdict:
     worst: float
     n_evaluations: int
     reason: str = ""
+    about: str = ""
+    reach: Reach = "domain"
 
     def __repr__(self) -> str:
         if self.status == "refuted":
             return f"refuted: {self.reason}"
+        about = f"; it is about {self.about}" * bool(self.about)
         if self.status == "proved":
-            return "proved on the whole domain" + (f": {self.reason}" if self.reason else "")
-        found = f"no counterexample in {self.n_evaluations:,} evaluations"
+            reason = f": {self.reason}" * bool(self.reason)
+            return f"proved on the whole domain{BEYOND[self.reach]}{about}{reason}"
+        found = f"no counterexample in {self.n_evaluations:,} evaluations{about}"
         return f"searched, not proved: {found}. {self.reason}".rstrip()
 
     def _content(self) -> tuple[Any, ...]:
         # As text, since a NaN must equal itself after a round trip through pickle.
         rows = None if self.rows is None else np.asarray(self.rows).tolist()
-        return self.status, repr(rows), repr(self.worst), self.n_evaluations, self.reason
+        return self.status, repr(rows), repr(self.worst), self.n_evaluations, repr(self)
 
     def __eq__(self, other: object) -> bool:
         return self._content() == other._content() if isinstance(other, Verdict) else NotImplemented

@@ -25,13 +25,13 @@ from skeverywhere._estimators.validation import (
 )
 from skeverywhere._fitting.fitter import Fitter
 from skeverywhere._fitting.result import Result
+from skeverywhere._fitting.row_fitter import RowFitter
 from skeverywhere._fitting.spec import Targets
+from skeverywhere._fitting.training_set import TrainingSet
+from skeverywhere._impose.exchange import Exchange
+from skeverywhere._models.boosting import BoostedFunction
+from skeverywhere._models.linear import Identity, LinearFunction
 from skeverywhere.box import Box
-from skeverywhere.domains.approximation_fitter import ApproximationFitter
-from skeverywhere.domains.exchange import ExchangeFitter
-from skeverywhere.models.boosting import BoostedFunction
-from skeverywhere.models.linear import Identity, LinearFunction
-from skeverywhere.requirements import Approximates
 
 
 class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
@@ -81,7 +81,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
                 check_bound(self.tolerance, self.gamma)
                 fitter = self._fitter(X, y, sample_weight, group)
                 if self.warm_start and isinstance(getattr(self, "_result", None), Result):
-                    fitter.start_from(self._result)
+                    fitter.rows.start_from(self._result)
                 result = fitter.fit(self.tolerance, self.gamma, callback)
             self._publish(result)
         return self
@@ -90,10 +90,10 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
     def _fitter(self, X: Table, y: Table, sample_weight: Table, group: Group) -> Fitter:
         defaults = self._defaults()
         spec = make_spec({k: getattr(self, k) for k in defaults}, defaults, self._targets())
-        kind = ExchangeFitter if spec.requirements else Fitter
-        if any(isinstance(each, Approximates) for each in spec.requirements.values()):
-            kind = ApproximationFitter
-        return kind(spec, X, required_targets(y, self), sample_weight, group)
+        rows = RowFitter(
+            spec, TrainingSet(spec, X, required_targets(y, self), sample_weight, group)
+        )
+        return Fitter(rows, Exchange(rows) if spec.requirements else rows)
 
     def _publish(self, result: Result) -> Self:
         """Make a result this estimator's fitted state."""
@@ -179,7 +179,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(storage.migrated(state))
+        state = storage.restored(self, state)
         if "_result" in state:
-            state = published(storage.from_plain(state.pop("_result"))) | state
+            state = published(state.pop("_result")) | state
         super().__setstate__(state)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from skeverywhere._estimators.attributes import published
-from skeverywhere._fitting.fitter import Callback
 from skeverywhere._fitting.result import Predictor
+from skeverywhere._fitting.row_fitter import Callback
 
 try:
     from sklearn.callback import CallbackSupportMixin, with_callbacks

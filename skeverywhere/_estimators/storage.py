@@ -1,13 +1,12 @@
-"""The formats of pickled estimators. This is the only code that knows about old ones.
+"""The format of pickled estimators, and the migrations from older ones.
 
-Format 2 holds the parameters, and the result as plain dicts, each tagged with its kind. Classes may
-move or change their names. To change their fields, raise the version and add a migration.
+Format 3 holds the parameters, and the result as plain dicts, each tagged with its kind. Classes may
+move or change their names. A new field needs a default on its class, which gives the old behaviour.
 """
 
-import sys
+import copy
 from collections.abc import Callable
-from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,8 +17,8 @@ from skeverywhere._core.tasks import Classification, Regression
 from skeverywhere._estimators.attributes import FIELDS
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.result import Predictor, Result
-from skeverywhere._table.domain import Axis, Domain
-from skeverywhere.models import (
+from skeverywhere._forms import spline_basis, spline_features
+from skeverywhere._models import (
     boosting,
     estimator,
     kernel,
@@ -29,13 +28,14 @@ from skeverywhere.models import (
     monotone,
     polynomial,
 )
-from skeverywhere.models.spline import basis, features
+from skeverywhere._table.domain import Axis, Domain
+from skeverywhere.tolerances import Relative
 
 T = TypeVar("T")
 State = dict[str, Any]
 
-FORMAT_VERSION = 2
-KIND = "__kind__"
+FORMAT_VERSION = 3
+KIND, STORED_FORMAT = "__kind__", "_stored_format"
 KINDS: dict[str, type] = {
     "result": Result,
     "predictor": Predictor,
@@ -60,10 +60,10 @@ KINDS: dict[str, type] = {
     "kernel features": kernel.KernelFeatures,
     "similarity": kernel.Similarity,
     "chebyshev features": polynomial.ChebyshevFeatures,
-    "spline features": features.SplineFeatures,
-    "spline effect": features.Effect,
-    "curve basis": basis.CurveBasis,
-    "level basis": basis.LevelBasis,
+    "spline features": spline_features.SplineFeatures,
+    "spline effect": spline_features.Effect,
+    "curve basis": spline_basis.CurveBasis,
+    "level basis": spline_basis.LevelBasis,
     "average": estimator.AverageFunction,
     "boosted trees": boosting.BoostedFunction,
     "mlp": mlp.MLPFunction,
@@ -80,7 +80,9 @@ def new_estimator(cls: type[T], format_version: int) -> T:
             f"This {cls.__name__} was stored in format {format_version}, and this version of "
             f"skeverywhere reads formats up to {FORMAT_VERSION}. Upgrade skeverywhere to open it."
         )
-    return cls.__new__(cls)
+    made = cls.__new__(cls)
+    setattr(made, STORED_FORMAT, format_version)  # Until `restored` takes it.
+    return made
 
 
 def to_plain(value: Any) -> Any:
@@ -106,7 +108,7 @@ def from_plain(value: Any) -> Any:
         return kind(**fields)
     made: Any = object.__new__(kind)
     getattr(made, "__setstate__", vars(made).update)(fields)
-    return _with_frames(made, _restored) if kind is Result else made
+    return _with_frames(made, _as_rows) if kind is Result else made
 
 
 def _with_frames(result: Result, convert: Callable[[Domain, Any], Any]) -> Result:
@@ -127,14 +129,23 @@ def _with_frames(result: Result, convert: Callable[[Domain, Any], Any]) -> Resul
     return replace(result, by_constraint={**result.by_constraint, **found}, certificate=certificate)
 
 
-def _restored(domain: Domain, stored: Any) -> Any:
+def _as_rows(domain: Domain, stored: Any) -> Any:
     return domain.rows(stored) if isinstance(stored, np.ndarray) else stored  # Format 2 has frames.
 
 
-def migrated(state: State) -> State:
-    """Return an estimator's state in the present format."""
+def restored(estimator: object, state: State) -> State:
+    """Return an estimator's stored state, with its result as an object of the present format."""
+    version = vars(estimator).pop(STORED_FORMAT, 1)
+    state = _from_format_1(state) if version == 1 else dict(state)
+    if "_result" in state:
+        result = from_plain(state["_result"])
+        state["_result"] = _from_format_2(result) if version <= 2 else result
+    return state
+
+
+def _from_format_1(state: State) -> State:
     if "_task" not in state:
-        return state
+        return dict(state)
     state = dict(state)
     encoder, asked = state.pop("_encoder"), state.pop("_requirements")
     columns = {name: state.pop(name) for name in list(state) if name.endswith("_in_")}
@@ -148,11 +159,24 @@ def migrated(state: State) -> State:
     return state | {"_result": Result(**fields)}
 
 
-# Format 1 names classes by their paths, and unpickling imports them before any migration runs.
-MOVED = {
-    "skeverywhere._estimators.compilation.Requirements": SimpleNamespace,
-    "skeverywhere._estimators.encoder.Encoder": SimpleNamespace,
-}
-for path, stand_in in MOVED.items():
-    home, _, name = path.rpartition(".")
-    setattr(sys.modules.setdefault(home, ModuleType(home)), name, stand_in)
+@dataclass(frozen=True)
+class RelativeNorm:
+    """What `Relative` meant for a fit of several targets in formats 1 and 2."""
+
+    relative: Relative
+
+    def __call__(self, X: Any, y: Any) -> np.ndarray:
+        return self.relative(X, y if y is None else np.linalg.norm(np.asarray(y, float), axis=1))
+
+
+def _from_format_2(result: Predictor) -> Predictor:
+    if result.task.is_classification or result.task.n_outputs == 1:
+        return result
+
+    def of_norm(rule: Any) -> Any:
+        return RelativeNorm(rule) if isinstance(rule, Relative) else rule
+
+    constraints = {name: copy.copy(each) for name, each in result.constraints.items()}
+    for each in constraints.values():
+        each.tolerance = of_norm(each.tolerance)
+    return replace(result, rule=of_norm(result.rule), constraints=constraints)

@@ -15,20 +15,20 @@ from sklearn.utils import check_random_state
 from skeverywhere._core.checks import check_choice, check_count, check_number, is_function
 from skeverywhere._fitting.automatic import ALPHA
 from skeverywhere._fitting.spec import Spec, Targets
+from skeverywhere._models.base import Model
+from skeverywhere._models.boosting import Boosting
+from skeverywhere._models.estimator import EstimatorModel
+from skeverywhere._models.kernel import Kernel
+from skeverywhere._models.linear import Linear
+from skeverywhere._models.mlp import MLP
+from skeverywhere._models.module import Module
+from skeverywhere._models.spline import Spline
+from skeverywhere._solvers.selection import candidate_solvers
 from skeverywhere._table.columns import unwrap_tensor
 from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
-from skeverywhere.models.base import Model
-from skeverywhere.models.boosting import Boosting
-from skeverywhere.models.estimator import EstimatorModel
-from skeverywhere.models.kernel import Kernel
-from skeverywhere.models.linear import Linear
-from skeverywhere.models.mlp import MLP
-from skeverywhere.models.module import Module
-from skeverywhere.models.spline import Spline
 from skeverywhere.objectives import Objective
 from skeverywhere.requirements import Requirement
-from skeverywhere.solvers.selection import candidate_solvers
 from skeverywhere.tolerances import is_auto
 
 MODELS: dict[str, type[Model]] = {

@@ -14,9 +14,9 @@ from skeverywhere._core.problem import Function, Problem, output_cache
 from skeverywhere._core.robust import quantile
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.spec import Spec
-from skeverywhere.models.linear import Linear, LinearFunction
-from skeverywhere.solvers.training.start import with_scales
-from skeverywhere.solvers.training.terms import typical_change
+from skeverywhere._models.linear import Linear, LinearFunction
+from skeverywhere._solvers.training.start import with_scales
+from skeverywhere._solvers.training.terms import typical_change
 from skeverywhere.tolerances import Tolerance, is_auto
 
 GAMMA, ALPHA = 5.0, 1e-4
@@ -44,7 +44,8 @@ def chosen_alpha(spec: Spec, problem: Problem) -> float:
         return ALPHA * typical_change(term, scaled) / scaled.task.spread**2
     losses = (term.loss.value(term.target + e, term.target.clone()) for e in (0, -spread, spread))
     exact, *off = (problem.group.total((term.weight * each).sum().item()) for each in losses)
-    return ALPHA * abs(max(off) - exact) / spread**2
+    rise = abs(max(off) - exact)
+    return ALPHA * rise / spread**2 if math.isfinite(rise) else ALPHA  # The solver names the fault.
 
 
 class OrdinaryErrors:

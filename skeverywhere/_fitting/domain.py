@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from skeverywhere._core.rows import Table
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.compilation import blaming
 from skeverywhere._fitting.spec import Spec, Transformer
+from skeverywhere._forms.claim import Claim
 from skeverywhere._readers.categories import accepts, with_sets
 from skeverywhere._table.changes import change_column
 from skeverywhere._table.columns import NoSuchColumnError, is_frame
 from skeverywhere._table.domain import Axis, Domain
 from skeverywhere._table.values import is_missing
+from skeverywhere._verify.probes.base import Probe
+from skeverywhere._verify.response import Response
 from skeverywhere.box import Box
 
 N_CORNERS = 256  # Drawn to find how far a preprocessor maps a box.
@@ -90,23 +94,34 @@ def _raw_columns() -> Iterator[None]:
         ) from None
 
 
-def flat_columns(spec: Spec, domain: Domain, task: Task) -> dict[int, Any]:
+def probes_of(spec: Spec, domain: Domain, task: Task) -> dict[str, list[Probe]]:
+    """Return what each requirement asks."""
+    probes = {}
+    for name, requirement in spec.requirements.items():
+        with blaming(name), _raw_columns():
+            probes[name] = requirement._probes(domain, Response.of(task))
+    return probes
+
+
+def claims_of(spec: Spec, domain: Domain, task: Task) -> list[Claim]:
+    every = chain.from_iterable(probes_of(spec, domain, task).values())
+    return [probe.claim for probe in every if probe.claim is not None]
+
+
+def flat_columns(spec: Spec, domain: Domain, claims: Iterable[Claim]) -> dict[int, Any]:
     """Find the columns that must have no effect, and a value to hold each at.
 
     Two opposite inequalities leave a solver no room, but a model that never sees the column meets
     both exactly.
     """
     directions, conflicting = defaultdict(set), set()
-    for name, requirement in spec.requirements.items():
-        with blaming(name), _raw_columns():
-            claims = requirement._claims(domain, task.labels, task.n_outputs)
-        for claim in claims:
-            if claim.order == 1 and claim.limit == 0:
-                directions[claim.axis].add(tuple(claim.weights))
-            elif claim.order == 1 and claim.limit < 0:
-                conflicting.add(claim.axis)
+    for claim in claims:
+        if claim.is_direction:
+            directions[claim.axis].add(tuple(claim.weights))
+        elif claim.order == 1 and claim.limit < 0:
+            conflicting.add(claim.axis)
     # Without an intercept, a column at any value but zero would act as one.
-    at_zero = not spec.intercept and spec.preprocessor is None and not spec.model._reads_domain
+    at_zero = not spec.intercept and spec.preprocessor is None
     return {
         j: 0.0 if at_zero else axis.values(np.array([axis.low])).tolist()[0]
         for j, axis in enumerate(domain.axes)

@@ -15,7 +15,9 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.rows import DenseRows, Rows, Table, is_numeric_array
 from skeverywhere._core.sklearn_private import num_samples
 from skeverywhere._core.tasks import Task
+from skeverywhere._fitting.beyond import clamped_columns, intervals_and_sets, with_origin, with_room
 from skeverywhere._fitting.domain import (
+    claims_of,
     collapsed,
     completed,
     domain_of_rows,
@@ -28,16 +30,24 @@ from skeverywhere._fitting.domain import (
 from skeverywhere._fitting.inputs import raw_rows
 from skeverywhere._fitting.preprocessing import differs, fit_clone, seeded
 from skeverywhere._fitting.spec import Spec, Transformer
+from skeverywhere._models.base import Model
 from skeverywhere._readers.categories import encoded_columns, with_columns_selected
 from skeverywhere._readers.steps import transformed
+from skeverywhere._table.clamping import Clamping
 from skeverywhere._table.columns import column_names, is_frame
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import concatenate, without_dictionaries
 from skeverywhere._table.labels import check_labels, new_labels
 from skeverywhere._table.storing import Storing
+from skeverywhere._verify.prover import Prover
 from skeverywhere.box import Box
-from skeverywhere.models.base import Model
 from skeverywhere.objectives import StayClose
+from skeverywhere.requirements import Approximates
+
+HELD_BEHIND_STEPS = (
+    "a column is left out of the model behind a Pipeline's steps; passing them as preprocessor= "
+    "would allow a proof"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +64,7 @@ class Encoder:
     limits: Box | None = None  # Outside it, predictions come with a warning.
     stored: Domain | None = None  # The preprocessor gets rows as this stores them.
     encoded: tuple[int, ...] = ()  # The columns that it takes for categories.
+    clamped: tuple[int, ...] = ()  # The columns whose numbers are moved into the domain.
 
     @classmethod
     def fit(
@@ -76,8 +87,7 @@ class Encoder:
         seen = domain_of_rows(spec, X, sample_weight, others, group)
         keeps_domain = seen is not None and bool(spec.requirements or model._reads_domain)
         if spec.preprocessor is not None and model._is_tabular:
-            known = seen if keeps_domain else None
-            encoder = encoder._storing(spec.preprocessor, X, known, group)
+            encoder = encoder._storing(spec.preprocessor, X, seen if keeps_domain else None, group)
         output = None
         if spec.preprocessor is not None:
             fitted = None
@@ -91,10 +101,8 @@ class Encoder:
             # Every rank must use the same features.
             encoder = replace(encoder, preprocessor=group.gather(fitted)[0])
         domain = None if seen is None else completed(spec.box, seen, encoder.steps)
-        if domain is not None and keeps_domain:
-            held = flat_columns(spec, domain, task)
-            limits = spec.box if model._warns_outside_domain else None
-            encoder = replace(encoder, domain=domain, held=held, limits=limits)
+        if seen is not None and keeps_domain:
+            encoder = replace(encoder, domain=domain)._for_requirements(spec, seen, task)
         table = encoder._preprocessed(X)
         if (n_rows := num_samples(table)) != len(y):
             raise ValueError(
@@ -102,7 +110,10 @@ class Encoder:
             )
         is_cross_fitted = group.gather(encoder._is_cross_fitted(X, table, output))[0]
         if model._reads_domain:
-            inputs = encoder._input_domain(table, sample_weight, others, spec.box, seen, group)
+            # A spline's knots end where its requirements do, and it goes on safely from there.
+            inside = encoder._all_clamped() if spec.requirements and spec.box else encoder
+            known = table if inside is encoder else inside._preprocessed(X)
+            inputs = inside._input_domain(known, sample_weight, others, spec.box, seen, group)
             encoder = replace(encoder, inputs=inputs)
         if len(layouts := set(group.gather(encoder.layout))) > 1:
             raise ValueError(f"The ranks hold different columns: {' and '.join(sorted(layouts))}.")
@@ -112,15 +123,40 @@ class Encoder:
         learned = output if group.rank == 0 else table  # It has not seen the other ranks' targets.
         return encoder, rows, encoder._rows(learned).subset(slice(n_rows))  # Without a reference's.
 
+    def _for_requirements(self, spec: Spec, seen: Domain, task: Task) -> Self:
+        """Hold and clamp the columns that need it."""
+        assert self.domain is not None
+        domain = self.domain
+        claims, model = claims_of(spec, domain, task), self.model
+        has_directions = any(claim.is_direction for claim in claims)
+        is_read = not (
+            has_directions and self.steps and isinstance(self.prover(domain).readout, str)
+        )
+        asked = claims_of(spec, with_room(domain), task)
+        clamped = clamped_columns(model, domain, asked, self.encoded, is_read=is_read)
+        if clamped and model._meets_origin and not (spec.intercept or self.steps):
+            domain = completed(spec.box, with_origin(seen), ())
+        is_tamed = has_directions or any(claim.order == 0 for claim in claims)
+        is_tamed &= not any(isinstance(each, Approximates) for each in spec.requirements.values())
+        limits = spec.box if model._warns_outside_domain and not is_tamed else None
+        held = flat_columns(spec, domain, claims)
+        clamped = tuple(j for j in clamped if j not in held)
+        return replace(self, domain=domain, held=held, limits=limits, clamped=clamped)
+
+    def _all_clamped(self) -> Self:
+        assert self.domain is not None
+        numbers = {*self.clamped, *intervals_and_sets(self.domain, self.encoded)}
+        return replace(self, clamped=tuple(numbers - self.held.keys()))
+
     def _is_cross_fitted(self, X: Table, table: Table, output: Table) -> bool:
-        if not self.held or self.preprocessor is None:
-            return differs(output, table)
-        if differs(output, self._through(X)):
+        is_changed = bool(self.held or self.clamped) and self.preprocessor is not None
+        is_cross_fitted = differs(output, self._through(X) if is_changed else table)
+        if is_cross_fitted and self.held:
             raise ValueError(
                 "The requirements leave a column no effect, which needs a preprocessor whose "
                 "fit_transform equals its transform. Drop that column in the preprocessor instead."
             )
-        return False
+        return is_cross_fitted
 
     def _storing(self, preprocessor: Any, X: Table, domain: Domain | None, group: Group) -> Self:
         """Learn how the columns are stored: all those of a domain, or else those of categories."""
@@ -178,9 +214,26 @@ class Encoder:
         is_plain = self.preprocessor is None and not self.held
         return is_plain and own == [axis.labels for axis in domain.axes]
 
+    def prover(self, domain: Domain, before: Sequence[Any] = ()) -> Prover:
+        """Return the prover of claims on raw columns, or on those of a Pipeline's earlier steps."""
+        if before:
+            clamping = [self.clamping] * bool(self.clamped)
+            steps = HELD_BEHIND_STEPS if self.held else [*before, *clamping, *self.steps]
+            return Prover(domain, steps, self.inputs)
+        limits = dict(self.clamping.axes)
+        if self.domain is not None:
+            limits |= {j: collapsed(self.domain, self.held).axes[j] for j in self.held}
+        return Prover(
+            domain, None if self.reads_points_of(domain) else self.steps, self.inputs, limits
+        )
+
+    @property
+    def clamping(self) -> Clamping:
+        return Clamping({j: self.domain.axes[j] for j in self.clamped} if self.domain else {})
+
     def _preprocessed(self, X: Table) -> Table:
         X = X if self.domain is None else holding(X, self.held, self.domain)
-        return self._through(X)
+        return self._through(self.clamping.transform(X) if self.clamped else X)
 
     def _through(self, X: Table) -> Table:
         return transformed(self.steps, without_dictionaries(X)) if self.steps else X

@@ -8,8 +8,8 @@ from sklearn.utils import check_array
 
 from skeverywhere._core.rows import is_numeric_array
 from skeverywhere._core.sklearn_private import check_sample_weight
+from skeverywhere._models.base import Model
 from skeverywhere._table.columns import as_array, is_frame, is_series, unwrap_tensor
-from skeverywhere.models.base import Model
 
 
 def raw_rows(X: Any, model: Model, preprocessed: bool) -> Any:

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from sklearn.utils import Bunch
 
 from skeverywhere._core.certificate import Certificate
@@ -17,16 +15,12 @@ from skeverywhere._core.problem import (
     ERROR_BOUND,
     OBJECTIVE,
     Conflict,
-    Function,
     Key,
     Outputs,
-    Problem,
-    Solution,
     Term,
-    output_cache,
 )
 from skeverywhere._core.rows import Table
-from skeverywhere._core.sample import Sample
+from skeverywhere._fitting.solved import Solved
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere._table.values import listed
@@ -38,11 +32,6 @@ CROSS_FITTED = (
     "error bound, is for the first. Hard bounds, constraints and all violations are for predict."
 )
 ELSEWHERE = "on other ranks"
-FLATTENED = (
-    "The hard constraints have flattened the model to nearly a constant: it explains under a third "
-    "of what it does without them. Check their directions. If they are right, this kind of model "
-    "cannot bend to them: use model='spline' with Increasing or Decreasing."
-)
 NOT_EXACT = (
     "The smallest tolerance can be proved only for model='linear' or 'kernel', a Spline or a "
     "Polynomial, with solver='auto' and no callable loss, objective or constraint. Otherwise, use "
@@ -68,32 +57,33 @@ class Report(NamedTuple):
     warning: str
 
 
-def report(
-    spec: Spec,
-    data: TrainingSet,
-    problem: Problem,
-    solution: Solution,
-    outputs: Outputs,
-    tolerance: float | np.ndarray,
-) -> Report:
+def report(spec: Spec, data: TrainingSet, solved: Solved, outputs: Outputs) -> Report:
     """Certify a solution, and line its multipliers and violations up with the given rows."""
+    problem, solution, found = solved.problem, solved.solution, solved.on_domain
     skipped = {OBJECTIVE, *spec.requirements}  # A requirement gets a verdict instead.
 
     def measured(terms: Mapping[Key, Term]) -> dict[Key, np.ndarray]:
         shown = (key for key in terms if key[0] not in skipped)
         return {key: data.violations(key, terms[key], solution.function, outputs) for key in shown}
 
-    violation, warning = measured(problem.terms), ""
+    violation, warnings = measured(problem.terms), []
     has_alpha = spec.alpha is not None and spec.model._alpha is None  # The user's own number.
-    certificate = certify(problem, solution, outputs, violation, spec.tol, has_alpha)
-    if data.is_cross_fitted:
-        certificate = replace(certificate, _remarks=(*certificate._remarks, CROSS_FITTED))
+    known = found.verdicts, found.true_bound, [CROSS_FITTED] * data.is_cross_fitted
+    certificate = certify(problem, solution, outputs, violation, spec.tol, has_alpha, *known)
     if certificate.status == "not_converged":
         hard = {key: excess for key, excess in violation.items() if problem.terms[key].hard}
-        missed = (key[0] for key, term in data.imposed.items() if violations(term, outputs).any())
-        warning = f"{_shortfall(certificate, data, hard, missed)} {solution.advice or ROUNDING}"
+        imposed = ((key[0], t) for key, t in problem.terms.items() if key[0] in spec.requirements)
+        missed = [name for name, term in imposed if violations(term, outputs).any()]
+        refuted = [
+            f"Constraint {k!r} is {v}." for k, v in found.verdicts.items() if v.status == "refuted"
+        ]
+        # A refutation says all there is to say, unless the solver fell short too.
+        advice = solution.advice or ROUNDING * (not refuted)
+        warnings = [_shortfall(certificate, data, hard, missed), advice, *refuted]
+        warnings += [found.advice] * bool(refuted)
+    warning = " ".join(filter(None, [*warnings, found.warning]))
     # Rows of weight zero have no say in the certificate, but their violations are reported.
-    if (terms := data.given_terms(problem, tolerance)) is not problem.terms:
+    if (terms := data.given_terms(problem, solved.tolerance)) is not problem.terms:
         violation = measured(terms)
 
     def multipliers(key: Key) -> np.ndarray:
@@ -118,7 +108,7 @@ def report(
         )
     sides = [(multipliers(key), violation[key]) for key in problem.error_bound]
     dual_coef, excess = (reduce(np.maximum, each) for each in zip(*sides, strict=True))
-    return Report(certificate, dual_coef, excess, by_constraint, warning)
+    return Report(certificate, dual_coef, excess, {**by_constraint, **found.binding}, warning)
 
 
 def _shortfall(
@@ -145,14 +135,6 @@ def _shortfall(
             f"{certificate.gap:.1e} of the best."
         )
     return " ".join(sentences)
-
-
-def mean_loss(train: Sample, function: Function | None) -> float:
-    """Return a model's mean loss, or that of the best constant."""
-    constant = torch.tensor(train.task.baseline).expand(len(train), -1)
-    outputs = (lambda rows: constant) if function is None else output_cache(function)
-    losses = train.term(train.task.loss).losses(outputs)
-    return train.group.total((train.weight * losses).sum().item())
 
 
 def infeasibility_error(

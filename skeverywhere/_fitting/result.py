@@ -53,7 +53,7 @@ class Predictor:
         if (box := self.encoder.limits) is not None and not (inside := box.contains(X)).all():
             warnings.warn(
                 f"{np.count_nonzero(~inside):,} of {len(inside):,} rows lie outside the domain, "
-                f"{box}. There a polynomial strays quickly, and no requirement is known to hold.",
+                f"{box}. The polynomial was fitted for that domain alone.",
                 stacklevel=3,
             )
         with torch_defaults():

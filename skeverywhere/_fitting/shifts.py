@@ -14,8 +14,8 @@ from skeverywhere._core.objective import violations
 from skeverywhere._core.problem import Function, Term, output_cache
 from skeverywhere._core.rows import CPU, DenseRows, blocks
 from skeverywhere._core.sample import Sample
+from skeverywhere._models.linear import LinearFunction
 from skeverywhere.constraints import Constraint, Monotonic
-from skeverywhere.models.linear import LinearFunction
 from skeverywhere.transforms import Shift
 
 FEWEST_ENTRIES = 1_000_000  # In the copies that it saves.

@@ -12,12 +12,12 @@ from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import RowLoss
 from skeverywhere._core.rows import Table
 from skeverywhere._core.tasks import Task
+from skeverywhere._models.base import Model
+from skeverywhere._solvers.base import Solver
 from skeverywhere.box import Box
 from skeverywhere.constraints import Constraint
-from skeverywhere.models.base import Model
 from skeverywhere.objectives import Objective
 from skeverywhere.requirements import Requirement
-from skeverywhere.solvers.base import Solver
 
 
 class Transformer(Protocol):

@@ -17,9 +17,9 @@ from skeverywhere._core.losses.logits import BinaryLogLoss, MultinomialLogLoss
 from skeverywhere._core.robust import Tails, quantile, tails_of
 from skeverywhere._core.rows import DenseRows, Table, check_finite, class_labels, numeric_targets
 from skeverywhere._core.tasks import Classification, Regression, Task
+from skeverywhere._models.moments import column_moments
 from skeverywhere._table.columns import unwrap_tensor
 from skeverywhere._table.values import is_missing
-from skeverywhere.models.moments import column_moments
 
 LARGEST_TARGET = 1e50
 FENCE = 10.0  # Times the distance that holds the bulk of the targets: 16 normal deviations.

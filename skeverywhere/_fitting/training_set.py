@@ -22,9 +22,9 @@ from skeverywhere._fitting.inputs import check_weights, raw_rows
 from skeverywhere._fitting.mistakes import check_scales
 from skeverywhere._fitting.shifts import EqualSteps
 from skeverywhere._fitting.spec import Spec
+from skeverywhere._models.linear import Linear
+from skeverywhere._models.moments import column_scales
 from skeverywhere.constraints import Monotonic
-from skeverywhere.models.linear import Linear
-from skeverywhere.models.moments import column_scales
 from skeverywhere.objectives import Objective
 from skeverywhere.tolerances import target_names
 
@@ -74,7 +74,6 @@ class TrainingSet:
         self._extra = compilation.compile_constraints(
             spec.constraints, self.train, stand_ins=self.stand_ins
         )
-        self.imposed: dict[Key, Term] = {}  # What stands for the requirements on the domain.
         # StayClose and TotalVariation read no targets, and describe what `predict` does.
         sample = self.train if isinstance(spec.objective, Objective) else self.learned
         self.errors = self._objective = compilation.compile_objective(spec.objective, sample)
@@ -98,7 +97,7 @@ class TrainingSet:
         errors = self.as_predicted(self.errors) if math.isinf(gamma) else self.errors
         terms = compilation.with_error_bound(self._objective, errors, train, tolerance, gamma)
         return Problem(
-            terms=terms | self._extra | self.imposed,
+            terms=terms | self._extra,
             alpha=self._alpha,
             intercept=self._spec.intercept,
             task=train.task,
@@ -137,7 +136,10 @@ class TrainingSet:
     def positions(self, key: Key, index: np.ndarray) -> np.ndarray:
         """Return the positions of a term's rows among the given ones."""
         constraint = self._spec.constraints.get(key[0])
-        if self._kept is None or key in self.imposed or (constraint and constraint._has_own_rows):
+        has_own_rows = key[0] in self._spec.requirements or (
+            constraint and constraint._has_own_rows
+        )
+        if self._kept is None or has_own_rows:
             return index
         return self._kept[index]
 

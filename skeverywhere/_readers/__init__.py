@@ -1,1 +1,3 @@
-"""Reads what another library has fitted, so that a proof can speak of it."""
+"""Reads fitted models as forms, and fitted preprocessors as readouts."""
+
+from skeverywhere._readers import lightgbm, networks, own  # noqa: F401  They register themselves.

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from skeverywhere._core.claim import Readout
 from skeverywhere._core.digits import EPS
-from skeverywhere._readers.probes import TO_MISSING, Probes
+from skeverywhere._forms.claim import Readout
 from skeverywhere._readers.steps import (
     UnreadableError,
     Walk,
@@ -18,6 +17,7 @@ from skeverywhere._readers.steps import (
     transformed,
     without_warnings,
 )
+from skeverywhere._readers.trial_rows import TO_MISSING, TrialRows
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.storing import respelled
 from skeverywhere._table.values import spellings_of_missing
@@ -33,9 +33,8 @@ def read(
 ) -> Readout | str:
     """Return a model's inputs as a function of the domain's coordinates, or why that is not known.
 
-    The types of the steps show that the function has the form of a `Readout`, and probes give its
-    numbers. A slope is right to within `error` of itself. An input, exact or as the steps compute
-    it, is right to within `error` of its range over the domain, plus the rounding of the sum.
+    The types of the steps show that the function has the form of a `Readout`, and trial rows give
+    its numbers.
 
     Parameters
     ----------
@@ -55,10 +54,10 @@ def read(
     >>> read([StandardScaler().fit(X)], Domain.of(X), np.array).slopes
     array([0.5])
     """
-    probes = Probes.of(domain)
-    walk = Walk(probes)
+    trials = TrialRows.of(domain)
+    walk = Walk(trials)
     try:
-        table = dense(walk.chain(transformers, to_rows(probes.points)))
+        table = dense(walk.chain(transformers, to_rows(trials.points)))
         if inputs is not None:
             labelled = [axis.labels is not None for axis in inputs.axes]
             walk.check_discrete("the model", numbers(table)[:, labelled])
@@ -70,15 +69,15 @@ def read(
             f"the model cannot read every row of the domain ({error}); a domain of values that it "
             "accepts would allow a proof"
         )
-    sources, spelled = probes.sources(values), _spelled(transformers, walk, values, inputs)
+    sources, spelled = trials.sources(values), _spelled(transformers, walk, values, inputs)
     for j, offsets in spelled.items():
         sources[np.any(offsets, axis=0)] = j
-    # With no steps an input is its column, though probes cannot see that of a column of one value.
+    # With no steps an input is its column, which trial rows cannot see if that has one value.
     own = [j for j, axis in enumerate(domain.axes) if axis.levels is None and not transformers]
     sources[own] = own
-    readout = probes.readout(values, sources, spelled, walk.error + 8 * EPS * len(transformers))
+    readout = trials.readout(values, sources, spelled, walk.error + 8 * EPS * len(transformers))
     readout.slopes[own] = 1.0
-    if readout.error > LARGEST_ERROR or not probes.confirm(readout, values):
+    if readout.error > LARGEST_ERROR or not trials.confirm(readout, values):
         return (
             "preprocessing loses too many digits on this domain; float64 columns with smaller "
             "offsets would allow a proof"
@@ -94,9 +93,9 @@ def _spelled(
     steps: Sequence[Any], walk: Walk, values: np.ndarray, inputs: Domain | None
 ) -> dict[int, list[np.ndarray]]:
     """Return what else a missing value may add to the inputs, if it is spelled in another way."""
-    domain, found = walk.probes.domain, defaultdict(list)
+    domain, found = walk.trials.domain, defaultdict(list)
     steps = without_warnings(steps, strict=False) if walk.literal else steps
-    usual = walk.probes.moves(values, TO_MISSING)
+    usual = walk.trials.moves(values, TO_MISSING)
     for j in sorted(walk.literal):
         known = [np.where(usual.sources == j, usual.offsets, 0.0)]
         for gap in spellings_of_missing():

@@ -25,7 +25,8 @@ from sklearn.preprocessing import (
 from sklearn.utils import _safe_indexing
 
 from skeverywhere._core.digits import EPS
-from skeverywhere._readers.probes import TO_HIGH, TO_MISSING, Probes
+from skeverywhere._readers.trial_rows import TO_HIGH, TO_MISSING, TrialRows
+from skeverywhere._table.clamping import Clamping
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import expendable
 from skeverywhere._table.storing import Storing
@@ -43,9 +44,9 @@ class UnreadableError(ValueError):
 
 @dataclass
 class Walk:
-    """Takes the probes through nested steps, checks each step, and adds up their rounding."""
+    """Takes the trial rows through nested steps, checks each step, and adds up their rounding."""
 
-    probes: Probes
+    trials: TrialRows
     error: float = 0.0
     encoded: set[int] = field(default_factory=set)  # The intervals that are taken for categories.
     literal: set[int] = field(default_factory=set)  # The axes where None may differ from NaN.
@@ -68,6 +69,12 @@ class Walk:
     def storing(self, step: Storing, X: Any) -> Any:
         self.is_stored |= step.is_complete
         return step.transform(X)
+
+    def clamping(self, step: Clamping, X: Any) -> Any:
+        if step.transform(X) is not X:
+            fault = "clamps columns that a Pipeline's steps have made"
+            raise UnreadableError("The model", fault, "passing those steps as preprocessor=")
+        return X
 
     def pipeline(self, step: Pipeline, X: Any) -> Any:
         self.chain([inner for _, inner in step.steps], X)
@@ -100,7 +107,7 @@ class Walk:
             raise UnreadableError(name, "clips its output", "clip=False")
         result = transformed([step], X)
         before, after = np.asarray(dense(X), dtype=np.float64), numbers(result)
-        if ((self.probes.spans(before) > 0) & (self.probes.spans(after) == 0)).any():
+        if ((self.trials.spans(before) > 0) & (self.trials.spans(after) == 0)).any():
             raise UnreadableError(name, "rounds an interval to a point", "a smaller offset")
         self.add_rounding(before)
         self.add_rounding(after)
@@ -126,26 +133,27 @@ class Walk:
         return transformed([step], X)
 
     def check_discrete(self, name: str, values: np.ndarray) -> None:
-        if intervals := self.probes.moving(values, TO_HIGH):
+        if intervals := self.trials.moving(values, TO_HIGH):
             self.encoded.update(intervals)
-            fault = f"takes column {self.probes.domain.axes[intervals[0]].key!r} for categories"
+            fault = f"takes column {self.trials.domain.axes[intervals[0]].key!r} for categories"
             raise UnreadableError(name, fault, "a set of values for it in the domain")
 
     def add_literal(self, values: np.ndarray) -> None:
         if not self.is_stored:
-            self.literal.update(self.probes.moving(values, TO_MISSING))
+            self.literal.update(self.trials.moving(values, TO_MISSING))
 
     def add_rounding(self, values: np.ndarray) -> None:
         """Count a few roundings of each value, as a share of its span, which later steps keep."""
-        dtypes = set() if self.is_stored else {axis.dtype for axis in self.probes.domain.axes}
+        dtypes = set() if self.is_stored else {axis.dtype for axis in self.trials.domain.axes}
         narrow = (float(np.finfo(dtype).eps) for dtype in dtypes & {"float16", "float32"})
-        spans = self.probes.spans(values)
+        spans = self.trials.spans(values)
         offsets = abs(values[0, spans > 0]) / spans[spans > 0]
         self.error += 8 * max(narrow, default=EPS) * (1 + float(offsets.max(initial=0.0)))
 
 
 _READERS: dict[type, Callable[[Walk, Any, Any], Any]] = {
     Storing: Walk.storing,
+    Clamping: Walk.clamping,
     Pipeline: Walk.pipeline,
     FrozenEstimator: Walk.frozen,
     ColumnTransformer: Walk.columns,

@@ -11,10 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from skeverywhere.export.inputs import Affine
+from skeverywhere._forms.spline_basis import CurveBasis
+from skeverywhere._forms.spline_features import SplineFeatures
+from skeverywhere._table.domain import Axis
+from skeverywhere.export.inputs import Columns
 from skeverywhere.export.syntax import glossed, literal, plus, table
-from skeverywhere.models.spline.basis import CurveBasis
-from skeverywhere.models.spline.features import SplineFeatures
 
 CHEBYSHEV = """\
 /* T[j][k] is the Chebyshev polynomial of degree k in t[j]. */
@@ -64,6 +65,32 @@ def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Clamp:
+    """Moves a number into an interval, or to the nearest of some levels. NaN stays."""
+
+    values: np.ndarray  # The two ends, or the levels.
+    middles: np.ndarray | None  # Between the levels.
+
+    @classmethod
+    def of(cls, axis: Axis, dtype: np.dtype) -> Self:
+        values = np.array(axis.levels or (axis.low, axis.high))
+        middles = rounded((values[1:] + values[:-1]) / 2, dtype) if axis.levels else None
+        return cls(rounded(values, dtype), middles)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        if self.middles is None:
+            return x.clip(*self.values)
+        return np.where(np.isnan(x), x, self.values[np.searchsorted(self.middles, x)])
+
+    def text(self, x: str) -> str:
+        low, *others = map(literal, self.values)
+        if self.middles is None:
+            return f"({x} < {low} ? {low} : {x} > {others[0]} ? {others[0]} : {x})"
+        steps = [f"{x} > {literal(m)} ? {v} : " for m, v in zip(self.middles, others, strict=True)]
+        return f"({''.join(steps[::-1])}{x} == {x} ? {low} : {x})"
+
+
+@dataclass(frozen=True)
 class Scaling:
     """t = (x[column] − origin)·factor + shift. Subtracting first saves an offset's digits."""
 
@@ -71,23 +98,30 @@ class Scaling:
     origin: np.ndarray
     factor: np.ndarray
     shift: np.ndarray  # What the rounding of the origin has left over, or a constant input.
+    clamps: dict[int, Clamp]  # Of x[column], for some inputs.
 
     @classmethod
-    def of(cls, inputs: Affine, center: np.ndarray, scale: Any, dtype: np.dtype) -> Self:
+    def of(cls, columns: Columns, center: np.ndarray, scale: Any, dtype: np.dtype) -> Self:
         """Return (input − center)/scale."""
+        inputs, clamps = columns.inputs, {i: Clamp.of(a, dtype) for i, a in columns.clamps.items()}
         exact = inputs.preimage(center)
         origin = rounded(exact, dtype)
         shift = np.where(inputs.slope, (origin - exact) * inputs.slope, inputs.offset - center)
-        return cls(inputs.column, origin, *rounded([inputs.slope / scale, shift / scale], dtype))
+        factor, shift = rounded([inputs.slope / scale, shift / scale], dtype)
+        return cls(inputs.column, origin, factor, shift, clamps)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         x = points[:, self.column].astype(self.origin.dtype)
+        for i, clamp in self.clamps.items():
+            x[:, i] = clamp(x[:, i])
         return ((x - self.origin) * self.factor + self.shift).T
 
     def lines(self, real: str) -> list[str]:
         lines = [f"const {real} t[{len(self.column)}] = {{"]
-        for j, origin, factor, shift in zip(*vars(self).values(), strict=True):
-            x = f"(x[{j}]{plus(-origin)})" if origin else f"x[{j}]"
+        parts = zip(self.column, self.origin, self.factor, self.shift, strict=True)
+        for i, (j, origin, factor, shift) in enumerate(parts):
+            x = self.clamps[i].text(f"x[{j}]") if i in self.clamps else f"x[{j}]"
+            x = f"({x}{plus(-origin)})" if origin else x
             lines.append(f"    {x}{f' * {literal(factor)}' * int(factor != 1)}{plus(shift)},")
         return [*map(glossed, lines), "};"]
 
@@ -104,6 +138,10 @@ class ChebyshevSum:
     def of(cls, coef: np.ndarray, exponents: np.ndarray, dtype: np.dtype) -> Self:
         terms = [[(j, row[j]) for j in np.flatnonzero(row).tolist()] for row in exponents[::-1]]
         return cls(rounded(coef[::-1], dtype), terms, int(exponents.max(initial=1)))
+
+    @property
+    def n_terms(self) -> int:
+        return len(self.coef)
 
     def __call__(self, t: np.ndarray) -> np.ndarray:
         T, total = [np.ones_like(t), t], np.zeros_like(t[0])
@@ -131,15 +169,20 @@ class SplineSum:
     degree: np.ndarray
     size: np.ndarray  # The number of each input's B-splines.
     effects: Sequence[tuple[tuple[int, ...], np.ndarray]]  # The inputs, and their coefficients.
+    slopes: dict[
+        int, np.ndarray
+    ]  # Beyond the first and last knots, for curves that go straight on.
 
     @classmethod
     def of(
         cls, coef: np.ndarray, features: SplineFeatures, center: np.ndarray, dtype: np.dtype
     ) -> Self:
         bases = [basis for basis in features.bases if isinstance(basis, CurveBasis)]
-        effects = []
+        effects, slopes = [], {}
         for (inputs, shape, scale), span in zip(features.effects, features.spans, strict=True):
             tensor = scale * coef[span].reshape(shape)
+            if (basis := bases[inputs[0]]).continues:
+                slopes[inputs[0]] = rounded(basis.end_slopes[:, : shape[0]] @ tensor, dtype)
             for j, rank in zip(inputs, shape, strict=True):
                 rows = np.vstack([bases[j].coefficients, bases[j].missing])[:, :rank]
                 tensor = np.tensordot(tensor, rows, (0, 1))
@@ -150,7 +193,11 @@ class SplineSum:
         degree, size = np.array([(basis.degree, len(basis.coefficients)) for basis in bases]).T
         if any(d and k[n - 1] == k[n] for k, d, n in zip(knots, degree, size, strict=True)):
             raise ValueError(f"In {dtype}, a spline's last knots coincide. Use dtype='float64'.")
-        return cls(knots, degree, size, effects[::-1])
+        return cls(knots, degree, size, effects[::-1], slopes)
+
+    @property
+    def n_terms(self) -> int:
+        return sum(coef.size for _, coef in self.effects)
 
     def __call__(self, t: np.ndarray) -> np.ndarray:
         B, at = zip(*map(_b_splines, t, self.knots, self.degree, self.size), strict=True)
@@ -163,6 +210,10 @@ class SplineSum:
                     term = term * B[j][r]
                 effect += term
             total += effect
+        for j, (left, right) in self.slopes.items():
+            low, high = self.knots[j, [0, -1]]
+            total += np.where(t[j] < low, (t[j] - low) * left, 0)
+            total += np.where(t[j] > high, (t[j] - high) * right, 0)
         return total
 
     def lines(self, real: str, n: int) -> list[str]:
@@ -178,6 +229,10 @@ class SplineSum:
             block = [*table("coef", coef).splitlines(), f"{real} effect = 0;", *loops]
             block += [f"{'    ' * len(loops)}effect += {term};", "sum += effect;"]
             lines += ["{", *(f"    {line}" for line in block), "}"]
+        for j, slopes in self.slopes.items():
+            for sign, end, slope in zip("<>", self.knots[j, [0, -1]], slopes, strict=True):
+                step = f"sum += (t[{j}]{plus(-end)}) * {literal(slope)};"
+                lines.append(glossed(f"if (t[{j}] {sign} {literal(end)}) {step}"))
         return lines
 
 

@@ -1,6 +1,6 @@
 """A model's inputs as affine functions of the raw columns, and the domain of those columns."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
@@ -55,6 +55,12 @@ class Affine(NamedTuple):
         """Return the raw value behind each output's value, or zero for a constant output."""
         return (values - self.offset) / np.where(self.slope, self.slope, np.inf)
 
+    def pulled_back(self, i: int, axis: Axis) -> Axis:
+        """Return the raw values behind those of one output."""
+        values = np.array(axis.levels or (axis.low, axis.high))[:, None]
+        raw = sorted(self.preimage(values)[:, i].tolist())
+        return Axis(axis.key, raw[0], raw[-1], axis.levels and tuple(raw), missing=axis.missing)
+
 
 class Columns(NamedTuple):
     """The raw columns of a fitted estimator."""
@@ -62,10 +68,11 @@ class Columns(NamedTuple):
     layout: Domain  # Their names and container, with any number allowed.
     inputs: Affine
     takes_nan: np.ndarray  # For each input, whether the model has learnt what NaN means.
+    clamps: dict[int, Axis]  # For some inputs, the raw values to which their column is clamped.
     domain: Domain | None  # In the numbers that the function takes.
 
     @classmethod
-    def of(cls, estimator: Any, box: Box | None) -> Self:
+    def of(cls, estimator: Any, box: Box | None, learned_missing: Container[int]) -> Self:
         (before, inner), result = locate(estimator), unwrap(estimator).result
         encoder = result.encoder
         for axis in encoder.inputs.axes if encoder.inputs else ():
@@ -82,8 +89,11 @@ class Columns(NamedTuple):
         inside = Affine.of(steps, own)
         inputs = held.then(inside)
 
-        bases = getattr(getattr(result.function, "features", None), "bases", ())
-        takes_nan = np.array([basis.has_missing for basis in bases] or [False] * len(inputs.column))
+        takes_nan = np.array([i in learned_missing for i in range(len(inputs.column))])
+        limits = encoder.clamping.axes
+        clamps = {
+            i: outer.pulled_back(j, limits[j]) for i, j in enumerate(inside.column) if j in limits
+        }
 
         domain = encoder.domain
         if domain is None and inner.domain is not None:
@@ -103,7 +113,7 @@ class Columns(NamedTuple):
                 for j, axis in enumerate(domain.axes)
             )
             domain = replace(domain, axes=tuple(axes))
-        return cls(layout, inputs, takes_nan, domain)
+        return cls(layout, inputs, takes_nan, clamps, domain)
 
 
 def _in_numbers(domain: Domain, inputs: Affine) -> Domain:
@@ -130,7 +140,6 @@ def _layout(reader: Any, known: Domain | None) -> Domain:
 def _pulled_back(domain: Domain, steps: Affine, layout: Domain) -> Domain:
     """Return the raw box that steps map to a domain. A column that they drop stays at zero."""
     axes = [Axis(key, 0.0, 0.0) for key in layout.keys]
-    ends = np.sort([steps.preimage(domain.low), steps.preimage(domain.high)], axis=0).T.tolist()
-    for j, (low, high), axis in zip(steps.column, ends, domain.axes, strict=True):
-        axes[j] = Axis(axes[j].key, low, high, missing=axis.missing)
+    for i, (j, axis) in enumerate(zip(steps.column, domain.axes, strict=True)):
+        axes[j] = steps.pulled_back(i, axis)._replace(key=axes[j].key, levels=None)
     return replace(layout, axes=tuple(axes))

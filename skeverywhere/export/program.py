@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from skeverywhere._core.link import LOG
 from skeverywhere._fitting.result import Result
+from skeverywhere._forms.additive import Line, SplineExpansion
+from skeverywhere._forms.base import Form, unclipped
+from skeverywhere._forms.polynomial import ChebyshevSeries
+from skeverywhere._readers.registry import form_of
 from skeverywhere.export.formulas import ChebyshevSum, Scaling, SplineSum, rounded
 from skeverywhere.export.inputs import Columns
-from skeverywhere.export.syntax import C_TYPES, glossed, plus, table
-from skeverywhere.models.linear import Identity, LinearFunction
-from skeverywhere.models.polynomial import ChebyshevFeatures
-from skeverywhere.models.spline.features import SplineFeatures
+from skeverywhere.export.syntax import C_TYPES, glossed, literal, plus, table
 
 NAN_CHECK = """\
 /* NaN is no reading, unless training had missing values in that input. */
@@ -47,15 +48,47 @@ LINKS = {
 
 
 def link_of(result: Result) -> Link:
-    if result.task.is_classification:
-        return LINKS["logit"]
-    return LINKS["log" if result.task.link is LOG else "identity"]
+    return LINKS[result.task.response_link.name]
 
 
-def exportable(result: Result) -> LinearFunction:
-    """Return the fitted function, or say why it has no form in C."""
-    function, kinds = result.function, (Identity, ChebyshevFeatures, SplineFeatures)
-    if not (isinstance(function, LinearFunction) and type(function.features) in kinds):
+class Formula(NamedTuple):
+    """A form as sum((input − center)/scale) + intercept."""
+
+    sum: ChebyshevSum | SplineSum
+    intercept: float
+    center: np.ndarray
+    scale: np.ndarray | float = 1.0
+
+
+@singledispatch
+def formula_of(form: Form, center: np.ndarray, dtype: np.dtype) -> Formula:
+    """Write a form of one output, around this centre if it has none of its own."""
+    raise NotImplementedError
+
+
+@formula_of.register
+def _(form: Line, center: np.ndarray, dtype: np.dtype) -> Formula:
+    terms = ChebyshevSum.of(form.coef[0], np.eye(len(center), dtype=np.int8), dtype)
+    return Formula(terms, form.intercept[0] + form.coef[0] @ center, center)
+
+
+@formula_of.register
+def _(form: SplineExpansion, center: np.ndarray, dtype: np.dtype) -> Formula:
+    return Formula(
+        SplineSum.of(form.coef[0], form.features, center, dtype), form.intercept[0], center
+    )
+
+
+@formula_of.register
+def _(form: ChebyshevSeries, center: np.ndarray, dtype: np.dtype) -> Formula:
+    terms = ChebyshevSum.of(form.coef[0], form.exponents, dtype)
+    return Formula(terms, form.intercept[0], form.center, form.scale)
+
+
+def exportable(result: Result) -> Form:
+    """Return the fitted function before any clipping, or say why C cannot have it."""
+    form = unclipped(form_of(result.function))
+    if type(form) not in formula_of.registry:
         raise ValueError(
             "export_c covers model='linear', Polynomial and Spline; this model is "
             f"{type(result.encoder.model).__name__}. Fit one of those, or approximate this "
@@ -67,47 +100,44 @@ def exportable(result: Result) -> LinearFunction:
             f"The C function returns one number, but the model has {n_outputs} {what}. Fit and "
             "export a model for each."
         )
-    return function
+    return form
 
 
 @dataclass(frozen=True)
 class Program:
-    """link(formula(scaling(x)) + intercept)."""
+    """link(formula(scaling(x)) + intercept), clipped to a range."""
 
     scaling: Scaling
     takes_nan: np.ndarray  # For each input.
     formula: ChebyshevSum | SplineSum
     intercept: np.ndarray
     link: Link
+    ends: dict[str, np.floating]  # What the result is at most, under "<", and at least, under ">".
 
     @classmethod
-    def of(cls, function: LinearFunction, columns: Columns, link: Link, dtype: np.dtype) -> Self:
-        features, coef, intercept = function.features, function.coef[0], function.intercept[0]
-        center, scale = np.zeros(len(columns.inputs.column)), np.ones(1)
+    def of(cls, result: Result, columns: Columns, dtype: np.dtype) -> Self:
+        center = np.zeros(len(columns.inputs.column))
         if columns.domain is not None:  # The point nearest to zero loses no digits of any other.
-            ends = columns.inputs.at(np.array([columns.domain.low, columns.domain.high]))
-            center = center.clip(ends.min(axis=0), ends.max(axis=0))
-        formula: ChebyshevSum | SplineSum
-        if isinstance(features, SplineFeatures):
-            formula = SplineSum.of(coef, features, center, dtype)
-        elif isinstance(features, ChebyshevFeatures):
-            center, scale = features.center, features.scale
-            formula = ChebyshevSum.of(
-                features.series(function.coef)[0][0], features.exponents, dtype
-            )
-        else:
-            intercept = intercept + coef @ center
-            formula = ChebyshevSum.of(coef, np.eye(len(coef), dtype=np.int8), dtype)
-        scaling = Scaling.of(columns.inputs, center, scale, dtype)
-        return cls(scaling, columns.takes_nan, formula, rounded(intercept, dtype), link)
+            corners = columns.inputs.at(np.array([columns.domain.low, columns.domain.high]))
+            center = center.clip(corners.min(axis=0), corners.max(axis=0))
+        formula = formula_of(exportable(result), center, dtype)
+        scaling = Scaling.of(columns, formula.center, formula.scale, dtype)
+        intercept, ends = rounded(formula.intercept, dtype), _ends(result, dtype)
+        return cls(scaling, columns.takes_nan, formula.sum, intercept, link_of(result), ends)
 
     @property
     def dtype(self) -> np.dtype:
         return self.intercept.dtype
 
+    @property
+    def keeps_range(self) -> bool:
+        """Whether it is clipped, to a range that holds a number of its precision."""
+        return bool(self.ends and self.ends.get(">", -np.inf) <= self.ends.get("<", np.inf))
+
     def __call__(self, points: np.ndarray) -> np.ndarray:
         t = self.scaling(points)
         values = self.link.in_numpy(self.formula(t) + self.intercept)
+        values = np.fmax(np.fmin(values, self.ends.get("<", np.nan)), self.ends.get(">", np.nan))
         return np.where(np.isnan(t[~self.takes_nan]).any(axis=0), np.nan, values)
 
     def source(self, name: str) -> str:
@@ -115,7 +145,24 @@ class Program:
         check = NAN_CHECK.format(takes_nan=table("takes_nan", self.takes_nan.astype(int)), n=n)
         lines = [*self.scaling.lines(real), check, f"{real} sum = 0;", *self.formula.lines(real, n)]
         lines += [glossed(f"sum = sum{plus(self.intercept[()])};")] * bool(self.intercept)
-        lines += [f"return {self.link.in_c.format(f='f' * (real == 'float'))};"]
+        returned = self.link.in_c.format(f="f" * (real == "float"))
+        if self.ends:
+            lines, returned = [*lines, f"{real} y = {returned};"], "y"
+        for sign, end in self.ends.items():
+            lines.append(glossed(f"y = y {sign} {literal(end)} ? y : {literal(end)};"))
         include = "#include <math.h>\n\n" * ("exp" in self.link.in_c)
-        body = "\n".join(lines).replace("\n", "\n    ")
+        body = "\n".join([*lines, f"return {returned};"]).replace("\n", "\n    ")
         return f"{include}{real} {name}(const {real} *x)\n{{\n    {body}\n}}\n"
+
+
+def _ends(result: Result, dtype: np.dtype) -> dict[str, np.floating]:
+    """Return the ends of a clipped model's range, rounded inwards."""
+    ends, (low, high) = {}, form_of(result.function).output_range
+    for sign, output, inwards in [("<", high, -1), (">", low, 1)]:
+        with np.errstate(over="ignore"):
+            end = dtype.type(exact := float(result.task.response_link.predictions(output)))
+        if inwards * (float(end) - exact) < 0:
+            end = np.nextafter(end, dtype.type(inwards * np.inf))
+        if np.isfinite([output, end]).all():
+            ends[sign] = end
+    return ends

@@ -9,6 +9,7 @@ import numpy as np
 
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._fitting.result import Result
+from skeverywhere._forms.additive import Line
 from skeverywhere.constraints import RequiredCases
 from skeverywhere.export.formulas import SplineSum
 from skeverywhere.export.inputs import Columns
@@ -37,7 +38,7 @@ class Rounding(NamedTuple):
 
 def measured(estimator: Any, program: Program, columns: Columns) -> Rounding:
     """Run both on points of the domain. Only the program gets them rounded to its precision."""
-    size = max(exportable(unwrap(estimator).result).coef.size, len(columns.layout.axes))
+    size = max(program.formula.n_terms, len(columns.layout.axes))
     points = _points(program, columns, min(max(MOST_ENTRIES // size, FEWEST_POINTS), MOST_POINTS))
     inner, result, rows = unwrap(estimator, columns.layout.rows(points))
     # Some points lie outside the domain on purpose, and `predict` need not warn of them.
@@ -53,9 +54,9 @@ def measured(estimator: Any, program: Program, columns: Columns) -> Rounding:
 
 def guessed(result: Result, program: Program, columns: Columns) -> Rounding:
     """Estimate a linear model's rounding from the size of its sums, where no domain is known."""
-    function, task = exportable(result), result.task
+    line, task = cast(Line, exportable(result)), result.task
     center, reach = task.baseline[0], TYPICAL_REACH * task.spread
-    offsets = abs(function.coef[0] * columns.inputs.offset).sum() + abs(function.intercept[0])
+    offsets = abs(line.coef[0] * columns.inputs.offset).sum() + abs(line.intercept[0])
     noise = float(np.finfo(program.dtype).eps) * (offsets + abs(center) + reach)
     outputs = center + np.array([-task.spread, 0, task.spread])
     values = program.link.in_numpy(outputs)
@@ -87,7 +88,7 @@ def is_coarse(result: Result, rounding: Rounding) -> bool:
     return bool(rounding.errors.max() > COARSE * span)
 
 
-def endangered(result: Result, rounding: Rounding) -> Iterator[str]:
+def endangered(result: Result, program: Program, rounding: Rounding) -> Iterator[str]:
     """Name the hard bounds that the estimator meets with less room than rounding may take."""
     change = rounding.allowance
     if result.task.is_classification:  # A log loss or a margin moves no more than the logit.
@@ -99,7 +100,11 @@ def endangered(result: Result, rounding: Rounding) -> Iterator[str]:
             yield "the hard tolerance" if check.name is None else quoted(check.name)
     for name, requirement in (result.requirements or {}).items():
         verdict = result.certificate.verdicts[name]
-        if verdict.status != "refuted" and not _keeps(requirement, verdict.worst, rounding, result):
+        if verdict.status == "refuted" or (
+            isinstance(requirement, Bounded) and program.keeps_range
+        ):
+            continue
+        if not _keeps(requirement, verdict.worst, rounding, result):
             yield quoted(name)
 
 

@@ -12,7 +12,7 @@ from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._table.domain import Axis
 from skeverywhere.box import Box
 from skeverywhere.export.inputs import Columns
-from skeverywhere.export.program import Link, Program, exportable, link_of
+from skeverywhere.export.program import Link, Program, exportable
 from skeverywhere.export.rounding import SAFETY, endangered, guessed, is_coarse, measured
 from skeverywhere.export.syntax import C_TYPES, check_name, quoted
 
@@ -54,14 +54,15 @@ def export_c(
     Warns
     -----
     UserWarning
-        If rounding may break a hard tolerance, hard :class:`RequiredCases`, :class:`Bounded` or
+        If rounding may break a hard tolerance, hard :class:`RequiredCases` or
         :class:`Approximates`, or exceeds a thousandth of the range of the results.
 
     Notes
     -----
     A classifier, or a model with a log link, needs the C maths library. NaN in a column gives NaN,
     unless the model is a spline whose training rows had missing values there. Constants are in
-    hexadecimal, which every compiler reads as the same number.
+    hexadecimal, which every compiler reads as the same number. The function clamps the columns and
+    clips the result as the estimator does, so rounding cannot break :class:`Bounded`.
 
     The rounding is measured by taking the function's own steps in NumPy, on up to 100,000 points of
     the domain. Other points, and compilers that fuse multiplications with additions, may do
@@ -92,8 +93,8 @@ def export_c(
     dtype = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
     check_choice("dtype", dtype, C_TYPES)
     result = unwrap(estimator).result
-    function, columns = exportable(result), Columns.of(estimator, domain)
-    program = Program.of(function, columns, link_of(result), np.dtype(dtype))
+    columns = Columns.of(estimator, domain, exportable(result).learned_missing)
+    program = Program.of(result, columns, np.dtype(dtype))
 
     if columns.domain is None:
         rounding, statement = guessed(result, program, columns), UNMEASURED
@@ -104,7 +105,7 @@ def export_c(
         statement = MEASURED.format(n=len(rounding.errors), error=error, allowance=SAFETY * error)
         effect = f"reaches {error:.2g}"
     notes = [statement]
-    if names := list(endangered(result, rounding)):
+    if names := list(endangered(result, program, rounding)):
         notes.append(f"In {dtype}, rounding may break {' and '.join(names)}.")
         remedy = "Fit with that much room to spare"
     elif is_coarse(result, rounding):

@@ -1,12 +1,13 @@
 """Understanding a fit: what holds on new rows, and which rows are responsible for its cost."""
 
+from skeverywhere._core.public import publish as _publish
+from skeverywhere.inspection._displays.convergence import ConvergenceDisplay
+from skeverywhere.inspection._displays.errors import ErrorDistributionDisplay
+from skeverywhere.inspection._displays.multipliers import MultiplierDisplay
+from skeverywhere.inspection._displays.requirement import RequirementDisplay
+from skeverywhere.inspection._displays.trade_off import TradeOffDisplay
 from skeverywhere.inspection.audit_page import Audit
 from skeverywhere.inspection.auditing import audit
-from skeverywhere.inspection.displays.convergence import ConvergenceDisplay
-from skeverywhere.inspection.displays.errors import ErrorDistributionDisplay
-from skeverywhere.inspection.displays.multipliers import MultiplierDisplay
-from skeverywhere.inspection.displays.requirement import RequirementDisplay
-from skeverywhere.inspection.displays.trade_off import TradeOffDisplay
 from skeverywhere.inspection.generalization import GeneralizationBound, generalization_bound
 from skeverywhere.inspection.guarantees import (
     ViolationBound,
@@ -35,3 +36,4 @@ __all__ = [
     "sensitivity",
     "violation_bound",
 ]
+_publish(globals())

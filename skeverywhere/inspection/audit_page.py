@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from skeverywhere._core.certificate import Check
 from skeverywhere._core.digits import rounded_up
@@ -80,8 +80,10 @@ class Entry(NamedTuple):
             sentences.append(f"The worst training row is over by {worst:g}.")
         if self.check and not self.held_out:
             sentences.append("It concerns its own cases only.")
-        if self.verdict and self.verdict.reason:
-            found = repr(self.verdict).removesuffix(".")
+        if (verdict := self.verdict) and (
+            verdict.reason or verdict.about or verdict.reach != "domain"
+        ):
+            found = repr(verdict).removesuffix(".")
             sentences.append(f"{found[0].upper()}{found[1:]}.")
         return " ".join(sentences)
 
@@ -120,6 +122,16 @@ class Audit:
     _subject: str
     _entries: tuple[Entry, ...]
     _notes: tuple[str, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Store the entries as dicts, since their classes are private."""
+        entries = [e._asdict() | {"check": e.check and e.check._asdict()} for e in self._entries]
+        return Audit._of_dicts, (self._subject, entries, self._notes)
+
+    @classmethod
+    def _of_dicts(cls, subject: str, entries: list[dict[str, Any]], notes: tuple[str, ...]) -> Self:
+        made = (Entry(**e)._replace(check=e["check"] and Check(**e["check"])) for e in entries)
+        return cls(subject, tuple(made), notes)
 
     def to_frame(self) -> "pandas.DataFrame":
         """Return the table's numbers, unrounded.

@@ -34,8 +34,8 @@ SAME_SIZE = (
     "here about new rows is valid."
 )
 VERDICTS = (
-    "A requirement that is proved holds at every point of the domain. One that is searched has no "
-    "known counterexample, and no proof. No verdict covers rows outside the domain."
+    "A requirement that is proved holds at every point of the domain, and beyond it where its "
+    "entry says so. One that is searched has no known counterexample, and no proof."
 )
 PIPELINE = "Constraints and the domain are in the columns that the pipeline's last step receives."
 
@@ -125,7 +125,7 @@ def _on_domain(fit: Fit, confidence: float) -> list[str]:
     domain = fit.estimator.domain_
     outside = bound_on_rate(np.logical_not(domain.contains(fit.X)), confidence)
     return [
-        f"{VERDICTS} {outside.n_violated:,} of {outside.n_rows:,} held-out rows lie there, and at "
-        f"most {outside._percent} of new rows will.",
+        f"{VERDICTS} {outside.n_violated:,} of {outside.n_rows:,} held-out rows lie outside the "
+        f"domain, and at most {outside._percent} of new rows will.",
         f"The domain is {domain!r}.",
     ]

@@ -12,7 +12,6 @@ from sklearn.utils import check_consistent_length
 from sklearn.utils.extmath import row_norms
 
 from skeverywhere._core.checks import check_number
-from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.tasks import Task
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._fitting.result import Result
@@ -217,7 +216,7 @@ def _check_supported(estimator: Any, result: Result, is_alone: bool) -> None:
     needs = {
         "model='linear'": hasattr(estimator, "coef_"),
         "a built-in loss": result.task.loss.convex,
-        "a loss without a log link": result.task.link is IDENTITY,
+        "a loss without a log link": result.task.link.is_identity,
         "no other objective or constraint": not (
             estimator.objective or result.constraints or result.requirements
         ),

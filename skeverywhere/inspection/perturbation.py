@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from skeverywhere._core.link import LOG
 from skeverywhere._estimators.unwrap import unwrap
 
 
@@ -41,7 +40,7 @@ def sensitivity(estimator: Any, by: ArrayLike, *, rows: ArrayLike | None = None)
     (-0.01, 0.0)
     """
     result = unwrap(estimator).result
-    if result.task.link is LOG or len(result.bounded_loss.sides()) > 1:
+    if not result.task.link.is_identity or len(result.bounded_loss.sides()) > 1:
         raise ValueError(
             "sensitivity needs a loss that depends on the size of the error alone. With 'poisson', "
             "'gamma' or Quantile, compare the fits of tolerance_path."

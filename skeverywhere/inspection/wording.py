@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skeverywhere._core.link import LOG
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.tasks import Task
@@ -50,8 +49,7 @@ def quantity(result: Result, name: str | None) -> Quantity:
     noun = next(noun for kind, noun in OF_OUTPUTS.items() if isinstance(constraint, kind))
     if result.task.is_classification:
         return Quantity(f"{noun} of the score", "in logits")
-    is_log = result.task.link is LOG
-    return Quantity(f"{noun} of the prediction", "in natural logs" if is_log else TARGET_UNITS)
+    return Quantity(f"{noun} of the prediction", result.task.link.unit)
 
 
 def _error(task: Task, loss: RowLoss) -> Quantity:

@@ -4,6 +4,7 @@ A row's error is its absolute error (the Euclidean norm, with several targets), 
 its log loss in nats. Each function returns a loss, and each scorer returns minus that loss.
 """
 
+from skeverywhere._core.public import publish as _publish
 from skeverywhere.metrics._measures import (
     mean_violation,
     tail_error,
@@ -21,3 +22,4 @@ __all__ = [
     "worst_group_error",
     "worst_group_scorer",
 ]
+_publish(globals())

@@ -1,5 +1,6 @@
 """Choosing `tolerance` and `gamma`."""
 
+from skeverywhere._core.public import publish as _publish
 from skeverywhere.model_selection.estimators import (
     PointwiseConstrainedClassifierCV,
     PointwiseConstrainedRegressorCV,
@@ -17,3 +18,4 @@ __all__ = [
     "smallest_tolerance",
     "tolerance_path",
 ]
+_publish(globals())

@@ -42,7 +42,13 @@ def best_tail_within(
     {'alpha': 0.1}
     """
     percent = check_number("percent", percent)
-    return partial(_best_tail_within, percent=percent, mean=mean, tail=tail)
+    return _Rule(_best_tail_within, percent=percent, mean=mean, tail=tail)
+
+
+class _Rule(partial[int]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Store the public function that made it."""
+        return partial(best_tail_within, **self.keywords), ()
 
 
 def _best_tail_within(results: Mapping[str, Any], *, percent: float, mean: str, tail: str) -> int:

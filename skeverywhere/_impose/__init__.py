@@ -1,0 +1,1 @@
+"""Fits under requirements on a whole domain."""

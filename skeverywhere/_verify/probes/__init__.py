@@ -1,0 +1,1 @@
+"""The questions that requirements ask of a model."""

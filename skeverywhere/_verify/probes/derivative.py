@@ -1,0 +1,123 @@
+"""One end of a range for a model's values, or for a derivative along a column."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from skeverywhere._core.link import IDENTITY, Link
+from skeverywhere._forms.claim import Attempt, Claim
+from skeverywhere._table.domain import Domain
+from skeverywhere._verify.probes.base import Finding, LinearProbe, Subject
+from skeverywhere._verify.response import Quantity
+from skeverywhere._verify.search import Evaluate, Found, coefficients, found_at, search, stencils_at
+
+LIGHT_SEARCH = 300  # Evaluations for a proved claim, which needs only a value for `worst`.
+N_CONFIRMED = 3  # The most counterexamples that are evaluated again.
+
+
+class _End(LinearProbe):
+    """The quantity, after `link`, is at most `stated` if `side` is 1, or at least if it is −1."""
+
+    claim: Claim
+
+    def __init__(
+        self,
+        domain: Domain,
+        quantity: Quantity,
+        noun: str,
+        side: int,
+        stated: float,
+        axis: int | None = None,
+        order: int = 0,
+        link: Link = IDENTITY,
+    ) -> None:
+        self.domain, self.order, self._side, self._stated = domain, order, side, stated
+        self._noun, self._detail, self._link = noun, quantity.detail, link
+        output = link.inner(stated, -side)
+        self.weights, self.limit = side * quantity.weights + 0.0, side * output + 0.0
+        self.claim, self.rate = Claim(self.weights, axis, order, self.limit), link.slope(output)
+
+    @abstractmethod
+    def _words(self, stencil: np.ndarray, shown: str, beyond: str) -> str:
+        """Say what a counterexample shows."""
+
+    def stencils(self, points: np.ndarray, width: float) -> np.ndarray:
+        return stencils_at(self.domain, self.claim, points, width)
+
+    def coefficients(self, stencils: np.ndarray) -> np.ndarray:
+        return coefficients(self.claim, stencils)
+
+    def search(self, evaluate: Evaluate, budget: int, rng: np.random.Generator) -> np.ndarray:
+        return search(evaluate, self.domain, self.claim, budget, rng).stencils
+
+    def examine(
+        self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
+    ) -> Finding:
+        n_confirmed = min(N_CONFIRMED, max(budget // 100, 1))
+        found = self._look(subject, attempt, max(budget - n_confirmed * (self.order + 1), 0), rng)
+        finding = Finding(found.n_evaluations, stencils=found.stencils)
+        if len(found.values):
+            # Where rounding could explain most of a value, the value says little.
+            finding = self._at(finding, found.values[np.argmax(found.values - found.rounding)])
+        for k in np.flatnonzero(found.refutes)[:n_confirmed]:
+            stencil = found.stencils[k]
+            value = self.estimates(subject.evaluate, stencil[None]).item()
+            finding = finding._replace(n_evaluations=finding.n_evaluations + len(stencil))
+            worst = self._at(finding, value).worst
+            # The limit on the outputs may be a little stricter than what the user asked for.
+            if value - found.rounding[k] > self.limit and self._side * (worst - self._stated) > 0:
+                shown, bound = _told_apart(worst, self._stated)
+                words = self._words(stencil, shown, f"{('below', 'above')[self._side > 0]} {bound}")
+                return self._at(finding, value)._replace(
+                    is_failure=True, points=stencil, words=words
+                )
+        return finding
+
+    def _look(
+        self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
+    ) -> Found:
+        evaluate, domain, claim = subject.evaluate, self.domain, self.claim
+        if attempt.proved and len(attempt.suspects):
+            return found_at(evaluate, domain, claim, attempt.suspects[: budget // 3])
+        if attempt.proved:
+            budget = min(budget, LIGHT_SEARCH)
+        suspects = np.reshape(attempt.suspects, (-1, len(domain.axes)))
+        return search(evaluate, domain, claim, budget, rng, suspects, enclose=subject.enclose)
+
+    def _at(self, finding: Finding, value: float) -> Finding:
+        worst = float(self._link.predictions(self._side * value)) + 0.0
+        return finding._replace(worst=worst, excess=value - self.limit)
+
+
+class Value(_End):
+    """A limit on a prediction or a probability."""
+
+    def _words(self, stencil: np.ndarray, shown: str, beyond: str) -> str:
+        quantity = f"{self._noun} {self._detail}".strip()
+        return f"the {quantity} is {shown} at one row, {beyond}"
+
+
+class Derivative(_End):
+    """A limit on the slope or the second derivative of the outputs, along a column."""
+
+    @property
+    def span(self) -> float:  # type: ignore[override]
+        return (self.domain.high - self.domain.low)[self.claim.axis] ** self.order
+
+    def _words(self, stencil: np.ndarray, shown: str, beyond: str) -> str:
+        assert self.claim.axis is not None
+        axis = self.domain.axes[self.claim.axis]
+        ends = axis.values(stencil[[0, -1], self.claim.axis]).tolist()
+        first, last = map(repr, ends) if axis.levels else _told_apart(*ends)
+        name = "slope" if self.order == 1 else "second derivative"
+        words = (
+            f"the {name} along column {axis.key!r} is {shown} between {first} and {last}, {beyond}"
+        )
+        quantity = f"{self._noun} {self._detail}".strip()
+        return words if quantity == "prediction" else f"{words}, in the {quantity}"
+
+
+def _told_apart(a: float, b: float) -> tuple[str, str]:
+    """Print two numbers with as many digits as it takes to differ."""
+    digits = next((n for n in range(6, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 17)
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"

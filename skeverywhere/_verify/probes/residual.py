@@ -1,0 +1,86 @@
+"""A limit on the distance between a model and a function."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from skeverywhere._core.digits import EPS
+from skeverywhere._core.link import Link
+from skeverywhere._forms.claim import Attempt
+from skeverywhere._table.domain import Domain
+from skeverywhere._verify.evaluations import Errors, Evaluations, Scales
+from skeverywhere._verify.probes.base import Finding, Probe, Subject
+from skeverywhere._verify.search import Evaluate
+
+BLACK_BOX = "The function is a black box, so a larger error may exist."
+
+
+class Residual(Probe):
+    """|link(weights·f) − function| is at most `limit`, in units of `scales` if it is relative.
+
+    The limit is NaN until a fit has found the smallest.
+    """
+
+    counts_predictions = False
+    evaluations: Evaluations
+
+    def __init__(
+        self,
+        domain: Domain,
+        weights: np.ndarray,
+        link: Link,
+        function: Callable[[Any], Any],
+        limit: float,
+        scales: Scales | None,
+    ) -> None:
+        self.domain, self.weights, self.link, self.limit = domain, weights, link, limit
+        self.is_relative, self.scales = scales is not None, scales or np.ones_like
+        self._function = function
+        self._errors: tuple[Evaluate, Errors] | None = None
+        if isinstance(function, Evaluations):  # Earlier fits have paid for these.
+            self.evaluations = function
+
+    def start(self, budget: float, n_points: int, rng: np.random.Generator) -> None:
+        """Evaluate the function on a first design, unless some of its values are known."""
+        if not hasattr(self, "evaluations"):
+            self.evaluations = Evaluations(self._function, self.domain, budget, rng)
+            self.evaluations.design(n_points)
+
+    def errors(self, evaluate: Evaluate) -> Errors:
+        """Return a model's errors. Those of the last model are remembered."""
+
+        def predict(points: np.ndarray) -> np.ndarray:
+            return self.link.predictions(evaluate(points) @ self.weights)
+
+        if self._errors is None or self._errors[0] is not evaluate:
+            self._errors = evaluate, Errors(self.scales, self.evaluations, predict)
+        return self._errors[1]
+
+    def prove(self, subject: Subject) -> Attempt:
+        return Attempt.failure(self.domain, BLACK_BOX)
+
+    def examine(
+        self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
+    ) -> Finding:
+        """The budget includes the evaluations that are known."""
+        if math.isnan(self.limit):
+            raise ValueError(
+                "verify needs the tolerance of Approximates as a number, not 'smallest'."
+            )
+        self.start(budget, budget // 10, rng)
+        evaluations, errors = self.evaluations, self.errors(subject.evaluate)
+        if budget > len(evaluations):
+            errors.search(budget - len(evaluations))
+        i = int(errors.known.argmax())
+        worst, value, point = float(errors.known[i]), evaluations.values[[i]], evaluations.points[i]
+        kind = "relative error" if self.is_relative else "error"
+        found = f"worst {kind} found is {worst:.6g}, at {evaluations.place(point)}"
+        # The last digits of a prediction depend on the batch that it is in.
+        excess = (worst - self.limit) * self.scales(value).item()
+        fails = bool(excess > 16 * EPS * abs(value.item()) or worst > 2 * self.limit)
+        words = f"The {found}."
+        if fails:
+            words = f"the {found}, above {self.limit:.6g}, in {len(evaluations):,} evaluations"
+        return Finding(len(evaluations), worst, worst - self.limit, fails, point[None], words)

@@ -1,1 +1,0 @@
-"""Requirements on a whole domain: fitting under them, searches for counterexamples, and proofs."""

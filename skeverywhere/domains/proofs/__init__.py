@@ -1,1 +1,0 @@
-"""Proofs of claims, with a module for each kind of model."""
