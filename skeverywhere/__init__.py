@@ -43,6 +43,7 @@ from skeverywhere.requirements import (
     Convex,
     Decreasing,
     Increasing,
+    Indifferent,
     Slope,
 )
 from skeverywhere.tolerances import Relative
@@ -66,6 +67,7 @@ __all__ = [
     "Decreasing",
     "Huber",
     "Increasing",
+    "Indifferent",
     "InfeasibleToleranceError",
     "Invariance",
     "Kernel",

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -15,10 +15,20 @@ from skeverywhere._table.domain import Domain
 from skeverywhere._verify.probes.base import Probe
 from skeverywhere._verify.probes.derivative import Derivative, Value
 from skeverywhere._verify.probes.residual import Residual
+from skeverywhere._verify.probes.swap import Swap
 from skeverywhere._verify.response import Response
 from skeverywhere.tolerances import Relative, is_smallest
 
-__all__ = ["Approximates", "Bounded", "Concave", "Convex", "Decreasing", "Increasing", "Slope"]
+__all__ = [
+    "Approximates",
+    "Bounded",
+    "Concave",
+    "Convex",
+    "Decreasing",
+    "Increasing",
+    "Indifferent",
+    "Slope",
+]
 
 
 class Requirement(Configurable, ABC):
@@ -34,10 +44,13 @@ class Requirement(Configurable, ABC):
     def _probes(self, domain: Domain, response: Response) -> list[Probe]:
         """State the requirement for a model with these outputs."""
         probes = self._ask(domain, response)
-        about = response.about(self.label, type(self).__name__, linked=self._is_linked)
+        about = self._about(response)
         for probe in probes:
             probe.about = about
         return probes
+
+    def _about(self, response: Response) -> str:
+        return response.about(self.label, type(self).__name__, linked=self._is_linked)
 
     def _record(self) -> Self:
         """Return what a result keeps of it, to say what its verdict is about."""
@@ -278,6 +291,69 @@ class Bounded(Requirement):
         )
         # An end that the link cannot pass asks for nothing.
         return [probe for probe in probes if math.isfinite(probe.limit)]
+
+
+class Indifferent(Requirement):
+    """Require that changing only some columns moves f by at most a tolerance.
+
+    They may change to any values in the domain, missing ones included, whatever the other columns
+    hold. It does not limit what other columns reveal of these.
+
+    A fit at tolerance 0 leaves the columns out of any model. A linear or spline model can also be
+    fitted at a larger one.
+
+    Parameters
+    ----------
+    columns : str, int or list of them
+        The names or positions of raw columns of any kind, which may all change at once.
+    tolerance : float, default=0
+        In units of f, which is the prediction before any link, such as a logit or a log mean.
+    label : class label, default=None
+        With more than two classes, the one whose lead over each other class is limited. By default
+        that of every class is.
+
+    Examples
+    --------
+    >>> from sklearn.svm import SVR
+    >>> from skeverywhere import Box, Indifferent, verify
+    >>> model = SVR(kernel="linear", C=100).fit([[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 2, 3])
+    >>> verdict = verify(model, Indifferent(1, 0.5), Box({0: (0, 1), 1: {0, 1}}))
+    >>> verdict.status, verdict.rows[:, 1]
+    ('refuted', array([0., 1.]))
+    """
+
+    def __init__(self, columns: Any, tolerance: float = 0, *, label: Any = None) -> None:
+        self.columns = columns
+        self.tolerance = tolerance
+        self.label = label
+
+    def _range(self) -> tuple[float, float]:
+        return 0.0, check_number("The tolerance of Indifferent", self.tolerance)
+
+    def _axes(self, domain: Domain) -> tuple[int, ...]:
+        is_one = isinstance(self.columns, str) or not isinstance(self.columns, Iterable)
+        if not (axes := set(map(domain.axis, [self.columns] if is_one else self.columns))):
+            raise ValueError("Indifferent needs at least one column.")
+        return tuple(sorted(axes))
+
+    def _is_about_all(self, response: Response) -> bool:
+        return self.label is None and len(response.labels) > 2
+
+    def _about(self, response: Response) -> str:
+        if self._is_about_all(response):
+            return f"the {response.score} of each class against each other class"
+        return super()._about(response)
+
+    def _ask(self, domain: Domain, response: Response) -> list[Probe]:
+        limit, axes, noun = self._range()[1], self._axes(domain), response.noun(linked=False)
+        if self._is_about_all(response):  # A swap goes both ways, so each pair is needed once.
+            leads = (response.quantities(label, "Indifferent") for label in response.labels)
+            quantities = [each for k, rivals in enumerate(leads) for each in rivals[k:]]
+        else:
+            quantities = response.quantities(self.label, "Indifferent")
+        if all(domain.is_too_short(j, 1) and not domain.axes[j].missing for j in axes):
+            return []
+        return [Swap(domain, quantity, noun, axes, limit) for quantity in quantities]
 
 
 class Approximates(Requirement):

@@ -1,5 +1,6 @@
 """Checks a requirement on a whole domain, for any fitted estimator."""
 
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from skeverywhere._core.checks import check_count
+from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.link import IDENTITY
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
@@ -17,6 +18,7 @@ from skeverywhere._readers.registry import BLACK_BOX, form_of
 from skeverywhere._table.domain import Domain
 from skeverywhere._verify.judge import judge
 from skeverywhere._verify.probes.base import Subject
+from skeverywhere._verify.progress import progress_bar
 from skeverywhere._verify.prover import Prover
 from skeverywhere._verify.response import Response
 from skeverywhere._verify.search import Enclose, Evaluate
@@ -26,6 +28,7 @@ from skeverywhere.requirements import Requirement
 __all__ = ["verify"]
 
 MAX_EVALUATIONS = 50_000
+MAX_CELLS = 10_000_000  # Rows times columns, which limits the search on a wide table.
 TINY = float(np.finfo(np.float64).tiny)
 PROBABILITIES = "A bound on a probability is proved for two classes only."
 
@@ -36,6 +39,7 @@ def verify(
     domain: Box | None = None,
     *,
     max_evaluations: int | None = None,
+    time_limit: float = 60.0,
     random_state: Any = 0,
 ) -> Verdict:
     """Prove a requirement on a whole domain, or search for rows that refute it.
@@ -48,14 +52,21 @@ def verify(
     ----------
     estimator : estimator
         Any fitted regressor or classifier, Pipeline or search.
-    constraint : Increasing, Decreasing, Slope, Convex, Concave, Bounded or Approximates
-        The requirement, on the raw columns that `estimator` takes.
+    constraint : requirement
+        :class:`Increasing`, :class:`Decreasing`, :class:`Slope`, :class:`Convex`, :class:`Concave`,
+        :class:`Bounded`, :class:`Indifferent` or :class:`Approximates`, on the raw columns that
+        `estimator` takes.
     domain : Box, default=None
         Where it must hold. None takes the estimator's `domain_`, which also fills the columns
         that a box does not name. Without one, the box must name them all. :meth:`Box.from_rows`
         does, and keeps the dtypes that some estimators insist on.
     max_evaluations : int, default=None
-        The most rows to predict, at least 100. None means 50,000.
+        The most rows that the search predicts, at least 100. None means 50,000, and fewer beyond
+        200 columns. It does not limit the proof.
+    time_limit : float, default=60.0
+        The seconds after which the proof stops. The verdict is then "searched", unless a failure
+        was found, and the truth lies between its `worst` and its `bound`. In a terminal or a
+        notebook, a proof that takes more than two seconds shows its progress.
     random_state : int, RandomState or None, default=0
         The seed of the search.
 
@@ -78,10 +89,13 @@ def verify(
     >>> bool(heavier < lighter)
     True
     """
-    budget = MAX_EVALUATIONS if max_evaluations is None else max_evaluations
-    budget = check_count("max_evaluations", budget, minimum=100)
+    time_limit = check_number("time_limit", time_limit, infinite=True)
+    deadline = time.monotonic() + time_limit
     rng = np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
     outputs = outputs_of(estimator, constraint, domain)
+    budget = min(max(MAX_CELLS // len(outputs.domain.axes), 1000), MAX_EVALUATIONS)
+    if max_evaluations is not None:
+        budget = check_count("max_evaluations", max_evaluations, minimum=100)
     probes, subject = (
         constraint._probes(outputs.domain, outputs.response),
         _subject(estimator, outputs),
@@ -89,7 +103,10 @@ def verify(
     if not probes and not is_constrained(estimator):
         reason = f"The domain leaves {constraint!r} nothing to compare. {BLACK_BOX}"
         return Verdict("searched", None, np.nan, 1, reason)
-    return judge(probes, subject, budget, rng, n_predicted=1)[0]  # It went to count the outputs.
+    with progress_bar(time_limit) as progress:
+        subject.prover.scope.deadline, subject.prover.scope.progress = deadline, progress
+        # One row went to count the outputs.
+        return judge(probes, subject, budget, rng, n_predicted=1)[0]
 
 
 class Outputs(NamedTuple):
@@ -122,7 +139,7 @@ def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
     if not isinstance(requirement, Requirement):
         raise TypeError(
             "constraint must be a requirement on a domain: Increasing, Decreasing, Slope, Convex, "
-            f"Concave, Bounded or Approximates; got {requirement!r}."
+            f"Concave, Bounded, Indifferent or Approximates; got {requirement!r}."
         )
     if isinstance(estimator, BaseEstimator):
         check_is_fitted(estimator)

@@ -1,6 +1,7 @@
 """What is known of a requirement on a whole domain."""
 
 import html
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,12 +28,13 @@ class Verdict:
         found beyond what rounding can explain.
     rows : DataFrame, ndarray or None
         If refuted, one, two or three raw rows on which the model shows the failure. They differ
-        only in the requirement's column, which rises. For :class:`Approximates`, the row of the
-        worst error, whatever the status.
+        only in the requirement's column, which rises. For :class:`Indifferent` they differ only in
+        its columns, and f is lower at the first. For :class:`Approximates`, the row of the worst
+        error, whatever the status.
     worst : float
         The least favourable value found: a prediction or a probability for :class:`Bounded`, an
-        error for :class:`Approximates`, a second derivative for :class:`Convex` and
-        :class:`Concave`, and otherwise a slope. It is not a bound.
+        error for :class:`Approximates`, a change in f for :class:`Indifferent`, a second derivative
+        for :class:`Convex` and :class:`Concave`, and otherwise a slope. It is not a bound.
         NaN if there was nothing to measure.
     n_evaluations : int
         The number of rows on which the model was evaluated, or else the approximated function.
@@ -44,6 +46,9 @@ class Verdict:
     reach : {"domain", "intervals", "everywhere"}
         How far a proof holds. "everywhere" is for every finite row. "intervals" is for any number
         in the columns that are intervals, while the others keep to the domain's labels and sets.
+    bound : float
+        A proved bound on the quantity that `worst` measures, on the same side, or NaN. The least
+        favourable value on the whole domain lies between `worst` and `bound`, whatever the status.
 
     Examples
     --------
@@ -61,6 +66,7 @@ class Verdict:
     reason: str = ""
     about: str = ""
     reach: Reach = "domain"
+    bound: float = math.nan
 
     def __repr__(self) -> str:
         if self.status == "refuted":
@@ -70,12 +76,15 @@ class Verdict:
             reason = f": {self.reason}" * bool(self.reason)
             return f"proved on the whole domain{BEYOND[self.reach]}{about}{reason}"
         found = f"no counterexample in {self.n_evaluations:,} evaluations{about}"
+        if math.isfinite(self.bound) and math.isfinite(self.worst):
+            low, high = sorted([self.worst, self.bound])
+            found += f"; the worst value is between {low:.6g} and {high:.6g}"
         return f"searched, not proved: {found}. {self.reason}".rstrip()
 
     def _content(self) -> tuple[Any, ...]:
         # As text, since a NaN must equal itself after a round trip through pickle.
         rows = None if self.rows is None else np.asarray(self.rows).tolist()
-        return self.status, repr(rows), repr(self.worst), self.n_evaluations, repr(self)
+        return self.status, repr([rows, self.worst, self.bound]), self.n_evaluations, repr(self)
 
     def __eq__(self, other: object) -> bool:
         return self._content() == other._content() if isinstance(other, Verdict) else NotImplemented

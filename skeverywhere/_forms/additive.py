@@ -23,13 +23,14 @@ from skeverywhere._forms.additive_tables import (
     spline_tables,
 )
 from skeverywhere._forms.base import Conditions, Form, Scope
-from skeverywhere._forms.claim import Attempt, Claim
+from skeverywhere._forms.claim import Attempt, Claim, Indifference
 from skeverywhere._forms.spline_basis import CurveBasis
 from skeverywhere._forms.spline_features import SplineFeatures, row_products
 from skeverywhere._table.domain import Domain
 
 N_SUSPECTS = 16
 N_RUNNERS_UP = 2  # Of each clique, to put in place of its worst point.
+MOST_VARIED = 100  # Cliques whose runners-up are tried, since each makes a whole row.
 LARGEST_TABLE = 2**24
 FAILS = "It fails at its worst point, or holds there by less than the rounding error."
 LOOSE = (
@@ -80,9 +81,39 @@ class Tabulated(Form):
         else:
             bound, suspects = _largest_derivative(tables, uppers, domain, claim.axis)
             limit = min(claim.limit, 0.0) if tables.grids[claim.axis].kinked else claim.limit
-        if bound <= limit:
-            return Attempt(True, suspects)
-        return Attempt(False, suspects, LOOSE if any(len(c) > 1 for c in uppers) else FAILS)
+        reason = "" if bound <= limit else _excuse(uppers)
+        is_kinked = claim.axis is not None and tables.grids[claim.axis].kinked
+        return Attempt(not reason, suspects, reason, math.nan if is_kinked else float(bound))
+
+    def prove_indifference(self, claim: Indifference, scope: Scope) -> Attempt:
+        """Terms without the columns cancel. Of the others, take the highest less the lowest."""
+        domain, axes = scope.domain, set(claim.axes)
+        sides = [Claim(sign * claim.weights, None, 0, math.inf) for sign in (1, -1)]
+        try:
+            grids, blocks = self._tabulate(sides[0], scope)
+            tables = Tables(grids, [block for block in blocks if axes & set(block.axes)])
+            ups, downs = (_upper_tables(tables, self.coef, side) for side in sides)
+        except Unsupported as error:
+            return Attempt.failure(domain, str(error))
+        own = [clique for clique in ups if axes >= set(clique)]
+        (top, highs), (bottom, lows) = (
+            _largest_value(tables, {clique: side[clique] for clique in own}, domain)
+            for side in (ups, downs)
+        )
+        ranks = np.indices((min(len(highs), N_SUSPECTS), min(len(lows), N_SUSPECTS)))
+        pairs = np.stack([lows[ranks[1].ravel()], highs[ranks[0].ravel()]], axis=1)
+        bound = top + bottom
+        for clique in (clique for clique in ups if clique not in own):
+            swapped = tuple(k for k, j in enumerate(clique) if j in axes)
+            up, down = (side[clique].max(axis=swapped, keepdims=True) for side in (ups, downs))
+            bound += (up + down).max()
+            is_worst = up + down == (up + down).max()
+            for row, side in enumerate((downs[clique], ups[clique])):
+                peak = np.unravel_index(np.where(is_worst, side, -np.inf).argmax(), side.shape)
+                for j, k in zip(clique, peak, strict=True):
+                    pairs[:, slice(row, row + 1 if j in axes else None), j] = grids[j].points[k]
+        reason = "" if bound <= claim.limit else _excuse(ups)
+        return Attempt(not reason, pairs[:, 1], reason, float(bound), pairs)
 
     def conditions(self, claim: Claim, scope: Scope, *, nearest: bool) -> Conditions | None:
         """With interactions there are too many to list.
@@ -177,6 +208,10 @@ class SplineExpansion(Tabulated):
                 if not (is_kept and spans_knots(basis, axis, *line, readout.error)):
                     return False
         return True
+
+
+def _excuse(cliques: Iterable[Clique]) -> str:
+    return LOOSE if any(len(clique) > 1 for clique in cliques) else FAILS
 
 
 def _cliques(tables: Tables, axis: int | None) -> dict[Clique, list[Block]]:
@@ -277,12 +312,16 @@ def _best_sums(values: list[np.ndarray]) -> np.ndarray:
 
     The largest sums alone would only vary the columns that matter least.
     """
-    sums, ranks = np.zeros(1), np.zeros((1, 0), dtype=int)
+    if not values:
+        return np.zeros((1, 0), dtype=int)
+    sums, picks = np.zeros(1), []
     for column in values:
         totals = np.add.outer(sums, column).ravel()
-        best = np.argsort(-totals, kind="stable")[:N_SUSPECTS]
-        sums = totals[best]
-        ranks = np.column_stack([ranks[best // len(column)], best % len(column)])
+        picks.append(np.argsort(-totals, kind="stable")[:N_SUSPECTS])
+        sums = totals[picks[-1]]
+    ranks, earlier = np.zeros((len(sums), len(values)), dtype=int), np.arange(len(sums))
+    for k in reversed(range(len(values))):
+        earlier, ranks[:, k] = np.divmod(picks[k][earlier], len(values[k]))
     ranks = np.unique(np.vstack([ranks, _swaps(list(map(len, values)))]), axis=0)
     sums = np.sum([column[rank] for column, rank in zip(values, ranks.T, strict=True)], axis=0)
     return ranks[np.argsort(-sums, kind="stable")]
@@ -290,7 +329,9 @@ def _best_sums(values: list[np.ndarray]) -> np.ndarray:
 
 def _swaps(sizes: list[int]) -> np.ndarray:
     """Return ranks that are all 0, and those in which one is a runner-up."""
-    swaps = np.vstack([rank * np.eye(len(sizes), dtype=int) for rank in range(N_RUNNERS_UP + 1)])
+    varied = np.arange(0, len(sizes), math.ceil(len(sizes) / MOST_VARIED))
+    units = varied[:, None] == np.arange(len(sizes))
+    swaps = np.vstack([rank * units for rank in range(N_RUNNERS_UP + 1)])
     return np.unique(swaps[(swaps < sizes).all(axis=1)], axis=0)
 
 

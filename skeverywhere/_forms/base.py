@@ -1,18 +1,26 @@
 """What every form offers, and the two forms that stand for others."""
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skeverywhere._forms.claim import Attempt, Claim, Readout
+from skeverywhere._forms.claim import Attempt, Claim, Indifference, Readout
 from skeverywhere._table.domain import Domain
 
 Progress = Callable[[int, int], object]  # Takes the number of boxes so far, and the budget.
 CLIPPED = "the model is clipped to a range, which may break it"
+HIDDEN = "it fails before the model is clipped to its range, and only the clip may hide that"
+LATE = "the time ran out; a larger time_limit, or a smaller domain, may allow a proof"
+MAY_DEPEND = (
+    "no bound is known on how far a column moves this kind of model; Indifferent with tolerance 0 "
+    "among the constraints of its fit would allow a proof"
+)
 
 
 class Conditions(NamedTuple):
@@ -36,6 +44,22 @@ class Scope:
     progress: Progress | None = None
     max_boxes: int | None = None  # Of branch and bound. None lets each form choose.
     memory: dict[Hashable, Any] = field(default_factory=dict)  # For what many forms share.
+    # By `time.monotonic`. A fit has none, so that it is the same every time.
+    deadline: float | None = None
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
+    @contextmanager
+    def sharing(self, n_proofs: int) -> Iterator[None]:
+        """Give the next proof its share of the time that is left for so many."""
+        whole, now = self.deadline, time.monotonic()
+        self.deadline = None if whole is None else now + (whole - now) / n_proofs
+        try:
+            yield
+        finally:
+            self.deadline = whole
 
 
 class Form(ABC):
@@ -61,6 +85,10 @@ class Form(ABC):
         if key not in attempts:
             attempts[key] = self._prove(claim, scope)
         return attempts[key]
+
+    def prove_indifference(self, claim: Indifference, scope: Scope) -> Attempt:
+        """Try to prove that some columns, which do move the inputs, have a limited effect."""
+        return Attempt.failure(scope.domain, MAY_DEPEND)
 
     def rounding(self, inputs: np.ndarray) -> float:
         """Return how far `outputs` may be from another sound way to compute them."""
@@ -93,6 +121,9 @@ class Unread(Form):
     def _prove(self, claim: Claim, scope: Scope) -> Attempt:
         return Attempt.failure(scope.domain, self.reason)
 
+    def prove_indifference(self, claim: Indifference, scope: Scope) -> Attempt:
+        return Attempt.failure(scope.domain, self.reason)
+
 
 @dataclass(frozen=True, eq=False)
 class Clipped(Form):
@@ -119,14 +150,24 @@ class Clipped(Form):
     def _prove(self, claim: Claim, scope: Scope) -> Attempt:
         lowest, highest = self._ends(claim.weights)
         if not claim.order and not lowest <= claim.limit < highest:
-            holds = highest <= claim.limit
-            return (
-                Attempt.success(scope.domain) if holds else Attempt.failure(scope.domain, CLIPPED)
-            )
+            if highest <= claim.limit:
+                return Attempt.success(scope.domain, highest)
+            return Attempt.failure(scope.domain, CLIPPED)._replace(bound=highest)
         attempt = self.form.prove(claim, scope)
+        if not claim.order:
+            return attempt._replace(bound=float(np.clip(attempt.bound, lowest, highest)))
         if attempt.proved and not all(self.form.prove(c, scope).proved for c in self._harms(claim)):
             return Attempt.failure(scope.domain, CLIPPED)
-        return attempt
+        # A clip makes a slope zero, and a corner.
+        bound = float(np.maximum(attempt.bound, 0.0)) if claim.order == 1 else math.nan
+        return self._unless_hidden(attempt)._replace(bound=bound)
+
+    def prove_indifference(self, claim: Indifference, scope: Scope) -> Attempt:
+        return self._unless_hidden(self.form.prove_indifference(claim, scope))
+
+    def _unless_hidden(self, attempt: Attempt) -> Attempt:
+        """Explain a failure that the model may not show, since it lies where the clip acts."""
+        return attempt._replace(reason=HIDDEN) if attempt.refuted else attempt
 
     def extends(self, claim: Claim, scope: Scope, *, along: bool) -> bool:
         if not claim.order:

@@ -1,5 +1,6 @@
 """Branch and bound over a domain, for any form that can bound itself on boxes of its inputs."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -8,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from skeverywhere._core.digits import EPS
-from skeverywhere._forms.base import Progress, Scope
+from skeverywhere._forms.base import LATE, Scope
 from skeverywhere._forms.claim import Attempt, Claim, Readout, divided_difference
 from skeverywhere._table.domain import Axis, Domain
 
@@ -49,7 +50,7 @@ def branch_and_bound(
     each divided difference is bounded in turn, and a suspect lies at the first of its levels.
     """
     readout, domain = scope.readout, scope.domain
-    budget = _Budget(max_boxes if scope.max_boxes is None else scope.max_boxes, scope.progress)
+    budget = _Budget(max_boxes if scope.max_boxes is None else scope.max_boxes, scope)
     attempts = []
     for part in _parts(readout, domain, claim):
         if isinstance(part, Attempt):
@@ -62,22 +63,27 @@ def branch_and_bound(
         with np.errstate(over="ignore", invalid="ignore"):
             attempts.append(_search(bound, limit, space, budget))
         if not attempts[-1][0].proved and budget.left <= 0:
+            largest = math.nan  # Other parts may be left.
             break
+    else:
+        largest = max((attempt.bound for attempt, _ in attempts), default=math.nan)
+        largest += abs(largest) * 4 * (readout.error + EPS) * bool(claim.order)  # As in `_parts`.
     failures = [(attempt, excess) for attempt, excess in attempts if not attempt.proved]
     if not failures:
-        return Attempt.success(domain)
+        return Attempt.success(domain, largest)
     suspects = np.vstack([attempt.suspects for attempt, _ in failures])
     order = np.argsort(-np.concatenate([excess for _, excess in failures]), kind="stable")
-    return Attempt(False, suspects[order], failures[0][0].reason)
+    return Attempt(False, suspects[order], failures[0][0].reason, largest)
 
 
 def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt:
     """Decide exactly a claim about outputs that do not depend on its axis, or on any if none."""
     pairs = zip(claim.weights.tolist(), outputs.tolist(), strict=True)
     value = 0 if claim.order else sum(Fraction(weight) * Fraction(out) for weight, out in pairs)
+    bound = float(value) if float(value) >= value else math.nextafter(value, math.inf)
     if value <= float(claim.limit):
-        return Attempt.success(domain)
-    return Attempt(False, domain.low[None], _FAILS)
+        return Attempt.success(domain, bound)
+    return Attempt(False, domain.low[None], _FAILS, bound)
 
 
 _FAILS = "it fails, or holds by less than the rounding of a proof"
@@ -86,17 +92,26 @@ _FAILS = "it fails, or holds by less than the rounding of a proof"
 @dataclass
 class _Budget:
     total: int
-    progress: Progress | None
+    scope: Scope
     spent: int = 0
 
     @property
     def left(self) -> int:
-        return self.total - self.spent
+        return 0 if self.scope.is_late else self.total - self.spent
+
+    @property
+    def excuse(self) -> str:
+        if self.spent < self.total:
+            return LATE
+        return (
+            f"the budget of {self.total:,} boxes ran out; fewer columns, a smaller domain or a "
+            "smoother model would allow a proof"
+        )
 
     def spend(self, n_boxes: int) -> None:
         self.spent += n_boxes
-        if self.progress is not None:
-            self.progress(self.spent, self.total)
+        if self.scope.progress is not None:
+            self.scope.progress(self.spent, self.total)
 
 
 @dataclass
@@ -240,33 +255,34 @@ def _search(
 ) -> tuple[Attempt, np.ndarray]:
     """Return an attempt on one operator, and by how much each suspect exceeds the limit."""
     boxes, reason = space.root[None], _FAILS  # A stack, so that memory stays small.
+    inherited, cleared = np.array([np.inf]), -np.inf  # Bounds: on each box, and on those now gone.
     next_climb = budget.spent + BATCH_SIZE
     while len(boxes):
-        if budget.left <= 0:
-            reason = (
-                f"the budget of {budget.total:,} boxes ran out; fewer columns, a smaller domain or "
-                "a smoother model would allow a proof"
-            )
+        if (size := min(BATCH_SIZE, budget.left, len(boxes))) <= 0:
+            reason = budget.excuse
             break
-        size = min(BATCH_SIZE, budget.left, len(boxes))
         batch = boxes[-size:]
         upper, looseness = bound.upper(*space.hull(batch[:, 0], batch[:, 1]))
         budget.spend(size)
         is_open = ~(upper <= limit)
+        inherited[-size:] = np.fmin(inherited[-size:], upper)
+        cleared = upper[~is_open].max(initial=cleared)
         halves = space.split(batch[is_open], looseness[is_open])
         if halves is None or _fails(bound, limit, space, space.middle(batch[is_open][::8])):
             break
         boxes = np.concatenate([boxes[:-size], halves])
+        inherited = np.append(inherited[:-size], inherited[-size:][is_open].repeat(2))
         # Splitting is slow to reach a failure on a face, so climb too, ever less often.
         if len(boxes) and budget.spent >= next_climb:
             next_climb = 3 * budget.spent
             if _fails(bound, limit, space, _climb(bound, space, boxes)[0]):
                 break
     else:
-        return Attempt(True, np.empty((0, len(space.axes)))), np.empty(0)
+        return Attempt(True, np.empty((0, len(space.axes))), bound=float(cleared)), np.empty(0)
     positions, values = _climb(bound, space, boxes)
     kept = np.flatnonzero(values > limit) if values[0] > limit else slice(None)
-    return Attempt(False, space.coordinates(positions[kept]), reason), values[kept] - limit
+    suspects, largest = space.coordinates(positions[kept]), float(inherited.max(initial=cleared))
+    return Attempt(False, suspects, reason, largest), values[kept] - limit
 
 
 def _fails(bound: Bound, limit: float, space: _Space, positions: np.ndarray) -> bool:

@@ -1,6 +1,7 @@
 """What a form is asked, what it answers, and how its inputs follow from the raw columns."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,17 @@ class Claim(NamedTuple):
         return self[1:3] == other[1:3] and not (self.weights + other.weights).any()
 
 
+class Indifference(NamedTuple):
+    """weights·f differs by at most `limit` between any two points that differ only in these axes.
+
+    A missing value counts as a value.
+    """
+
+    weights: np.ndarray  # (n_outputs,)
+    axes: tuple[int, ...]
+    limit: float
+
+
 def divided_difference(nodes: np.ndarray) -> np.ndarray:
     """Return its weights, times the factorial that makes it comparable to a derivative."""
     size = nodes.shape[-1]
@@ -51,10 +63,14 @@ class Attempt(NamedTuple):
     proved: bool
     suspects: np.ndarray  # (n_points, n_axes): where the claim fails or nearly does, worst first.
     reason: str = ""  # What blocked the proof, and what would allow it.
+    bound: float = math.nan  # Proved, on what the claim limits, whether or not the claim holds.
+    # (n_stencils, n_rows, n_axes): the worst stencils themselves, worst first, where it knows them.
+    witnesses: np.ndarray | None = None
+    refuted: bool = False  # Whether the first of those breaks the claim, in exact arithmetic.
 
     @classmethod
-    def success(cls, domain: Domain) -> "Attempt":
-        return cls(True, np.empty((0, len(domain.axes))))
+    def success(cls, domain: Domain, bound: float = math.nan) -> "Attempt":
+        return cls(True, np.empty((0, len(domain.axes))), bound=bound)
 
     @classmethod
     def failure(cls, domain: Domain, reason: str = "") -> "Attempt":
@@ -80,6 +96,8 @@ class Readout(NamedTuple):
     tables: dict[int, np.ndarray]  # (n_levels, len(inputs(j))), for each axis with levels.
     missing: dict[int, np.ndarray]  # (n_spellings, len(inputs(j))), for each that may be missing.
     error: float  # From the rounding in preprocessing.
+    # From points to inputs through the steps themselves, for a form that jumps at a threshold.
+    exactly: Callable[[np.ndarray], np.ndarray] | None = None
 
     def inputs(self, axis: int) -> np.ndarray:
         """Return the positions of the inputs that depend on an axis."""

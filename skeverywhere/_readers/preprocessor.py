@@ -82,7 +82,11 @@ def read(
             "preprocessing loses too many digits on this domain; float64 columns with smaller "
             "offsets would allow a proof"
         )
-    return readout
+
+    def exactly(points: np.ndarray) -> np.ndarray:
+        return _coordinates(dense(transformed(transformers, to_rows(points))), inputs)
+
+    return readout._replace(exactly=exactly)
 
 
 def _coordinates(table: Any, inputs: Domain | None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Proves claims about raw columns, through the steps that lie between them and a form."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._core.verdict import Reach
 from skeverywhere._forms.base import Clipped, Conditions, Form, Scope, Unread, unclipped
-from skeverywhere._forms.claim import Attempt, Claim, Readout
+from skeverywhere._forms.claim import Attempt, Claim, Indifference, Readout
 from skeverywhere._readers.preprocessor import read
 from skeverywhere._readers.registry import form_of
 from skeverywhere._table.clamping import image
@@ -36,6 +37,8 @@ class Prover:
         The model's own domain, if it reads coordinates.
     limits : dict, default={}
         By position, the axes to which columns are clamped before the steps.
+    ignored : collection of int, default=()
+        Those of them that are set to one value even where they are missing.
     """
 
     def __init__(
@@ -44,9 +47,11 @@ class Prover:
         steps: Sequence[Any] | str | None,
         inputs: Domain | None = None,
         limits: Mapping[int, Axis] = MappingProxyType({}),
+        ignored: Collection[int] = (),
     ) -> None:
-        self._given, self._limits = domain, limits
-        axes = (image(a, limits[j]) if j in limits else a for j, a in enumerate(domain.axes))
+        self._given, self._limits, self._ignored = domain, limits, ignored
+        seen = (image(a, limits[j]) if j in limits else a for j, a in enumerate(domain.axes))
+        axes = (a._replace(missing=False) if j in ignored else a for j, a in enumerate(seen))
         self.domain = domain = replace(domain, axes=tuple(axes))
         if steps is None:
             self.readout = read([], domain, np.asarray)
@@ -87,7 +92,30 @@ class Prover:
             return Attempt.success(self.domain)
         if self._is_flattened(claim.axis) and not self._keeps(claim):
             return Attempt.failure(self.domain, CLAMPED)
-        return form.prove(claim, self.scope)
+        attempt = self._in_given_domain(form.prove(claim, self.scope))
+        return attempt._replace(bound=math.nan) if self._is_flattened(claim.axis) else attempt
+
+    def is_blind(self, axes: Sequence[int]) -> bool:
+        """Say whether the model sees one value in each of these columns, whatever they hold."""
+        return all(j in self._ignored for j in axes)
+
+    def prove_indifference(self, form: Form, claim: Indifference) -> Attempt:
+        is_read = not isinstance(self.readout, str)
+        if self.is_blind(claim.axes) or (is_read and not any(map(self._moves, claim.axes))):
+            return Attempt.success(self.domain, 0.0)
+        return self._in_given_domain(form.prove_indifference(claim, self.scope))
+
+    def _moves(self, j: int) -> bool:
+        readout = self.scope.readout
+        parts = readout.slopes[readout.inputs(j)], readout.tables.get(j), readout.missing.get(j)
+        return any(part is not None and part.any() for part in parts)
+
+    def _in_given_domain(self, attempt: Attempt) -> Attempt:
+        """Move witnesses to points that are clamped to them."""
+        if (stencils := attempt.witnesses) is None or not len(stencils):
+            return attempt
+        points = self._given.project(np.concatenate(stencils))
+        return attempt._replace(witnesses=points.reshape(stencils.shape))
 
     def conditions(self, form: Form, claim: Claim | None, *, nearest: bool) -> Conditions | None:
         return None if claim is None else form.conditions(claim, self.scope, nearest=nearest)

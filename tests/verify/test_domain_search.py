@@ -10,6 +10,7 @@ from sklearn.base import clone
 
 from skeverywhere._core.link import IDENTITY, LOGIT
 from skeverywhere._core.verdict import Verdict
+from skeverywhere._forms.base import Scope
 from skeverywhere._forms.claim import Attempt, Claim
 from skeverywhere._table.domain import Domain
 from skeverywhere._verify.judge import Subject, judge
@@ -210,7 +211,9 @@ def judged(requirement, f, proved, labels=(), suspects=(), budget=4000):
     def prove(form, claim):
         return Attempt(proved(claim), np.array(suspects), "Too many columns.")
 
-    prover = SimpleNamespace(prove=prove, reach=lambda form, claim: "domain")
+    prover = SimpleNamespace(
+        scope=Scope(None, None), prove=prove, reach=lambda form, claim: "domain"
+    )
     subject = Subject(lambda x: f(x)[:, None], None, prover)
     return judge(requirement._probes(cube(2), response(labels)), subject, budget, rng())
 

@@ -43,6 +43,7 @@ class Probe(ABC):
     weights: np.ndarray  # On the outputs.
     limit: float
     rate = 1.0  # How far the user's limit moves for a unit of this one.
+    side = 1  # 1 if the user's limit is an upper one, and −1 if it is a lower one.
     order = 0  # Of the difference that it takes. A stencil has one row more.
     claim: Claim | None = None  # The same question as a limit on a derivative, if it is one.
     about = ""  # What its requirement applies to, unless that is a plain prediction.
@@ -58,6 +59,10 @@ class Probe(ABC):
         if self.claim is None:
             return Attempt.failure(self.domain, UNPROVED)
         return subject.prover.prove(subject.form, self.claim)
+
+    def stated(self, value: float) -> float:
+        """Return a value of the measure in the user's units."""
+        return value
 
     def reach(self, subject: Subject) -> Reach:
         """Say how far beyond the domain a proof of it holds."""

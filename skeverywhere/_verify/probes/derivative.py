@@ -31,7 +31,7 @@ class _End(LinearProbe):
         order: int = 0,
         link: Link = IDENTITY,
     ) -> None:
-        self.domain, self.order, self._side, self._stated = domain, order, side, stated
+        self.domain, self.order, self.side, self._stated = domain, order, side, stated
         self._noun, self._detail, self._link = noun, quantity.detail, link
         output = link.inner(stated, -side)
         self.weights, self.limit = side * quantity.weights + 0.0, side * output + 0.0
@@ -65,9 +65,9 @@ class _End(LinearProbe):
             finding = finding._replace(n_evaluations=finding.n_evaluations + len(stencil))
             worst = self._at(finding, value).worst
             # The limit on the outputs may be a little stricter than what the user asked for.
-            if value - found.rounding[k] > self.limit and self._side * (worst - self._stated) > 0:
-                shown, bound = _told_apart(worst, self._stated)
-                words = self._words(stencil, shown, f"{('below', 'above')[self._side > 0]} {bound}")
+            if value - found.rounding[k] > self.limit and self.side * (worst - self._stated) > 0:
+                shown, bound = told_apart(worst, self._stated)
+                words = self._words(stencil, shown, f"{('below', 'above')[self.side > 0]} {bound}")
                 return self._at(finding, value)._replace(
                     is_failure=True, points=stencil, words=words
                 )
@@ -85,8 +85,10 @@ class _End(LinearProbe):
         return search(evaluate, domain, claim, budget, rng, suspects, enclose=subject.enclose)
 
     def _at(self, finding: Finding, value: float) -> Finding:
-        worst = float(self._link.predictions(self._side * value)) + 0.0
-        return finding._replace(worst=worst, excess=value - self.limit)
+        return finding._replace(worst=self.stated(value), excess=value - self.limit)
+
+    def stated(self, value: float) -> float:
+        return float(self._link.predictions(self.side * value)) + 0.0
 
 
 class Value(_End):
@@ -108,7 +110,7 @@ class Derivative(_End):
         assert self.claim.axis is not None
         axis = self.domain.axes[self.claim.axis]
         ends = axis.values(stencil[[0, -1], self.claim.axis]).tolist()
-        first, last = map(repr, ends) if axis.levels else _told_apart(*ends)
+        first, last = map(repr, ends) if axis.levels else told_apart(*ends)
         name = "slope" if self.order == 1 else "second derivative"
         words = (
             f"the {name} along column {axis.key!r} is {shown} between {first} and {last}, {beyond}"
@@ -117,7 +119,7 @@ class Derivative(_End):
         return words if quantity == "prediction" else f"{words}, in the {quantity}"
 
 
-def _told_apart(a: float, b: float) -> tuple[str, str]:
+def told_apart(a: float, b: float) -> tuple[str, str]:
     """Print two numbers with as many digits as it takes to differ."""
     digits = next((n for n in range(6, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 17)
     return f"{a:.{digits}g}", f"{b:.{digits}g}"

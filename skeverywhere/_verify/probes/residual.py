@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,8 @@ from skeverywhere._forms.claim import Attempt
 from skeverywhere._table.domain import Domain
 from skeverywhere._verify.evaluations import Errors, Evaluations, Scales
 from skeverywhere._verify.probes.base import Finding, Probe, Subject
+from skeverywhere._verify.references import Distance, Reference, reference_of
 from skeverywhere._verify.search import Evaluate
-
-BLACK_BOX = "The function is a black box, so a larger error may exist."
 
 
 class Residual(Probe):
@@ -58,8 +58,14 @@ class Residual(Probe):
             self._errors = evaluate, Errors(self.scales, self.evaluations, predict)
         return self._errors[1]
 
+    @cached_property
+    def reference(self) -> Reference:
+        """What can be read of the function."""
+        return reference_of(self._function, self.domain)
+
     def prove(self, subject: Subject) -> Attempt:
-        return Attempt.failure(self.domain, BLACK_BOX)
+        scales = self.scales if self.is_relative else None
+        return self.reference.prove(subject, Distance(self.weights, self.link, self.limit, scales))
 
     def examine(
         self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
@@ -71,6 +77,8 @@ class Residual(Probe):
             )
         self.start(budget, budget // 10, rng)
         evaluations, errors = self.evaluations, self.errors(subject.evaluate)
+        if len(attempt.suspects):
+            evaluations(self.domain.project(attempt.suspects))
         if budget > len(evaluations):
             errors.search(budget - len(evaluations))
         i = int(errors.known.argmax())
