@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.group import Group, ProcessGroup
 from skeverywhere._core.rows import Table
+from skeverywhere._core.threads import one_blas_thread
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._estimators import storage
 from skeverywhere._estimators.attributes import published
@@ -77,7 +78,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         check_choice("distributed", self.distributed, [False, True])
         group = ProcessGroup() if self.distributed else Group()
         with callback_task(self, X, y, sample_weight) as callback:
-            with torch_defaults(), group.together():
+            with one_blas_thread(), torch_defaults(), group.together():
                 check_bound(self.tolerance, self.gamma)
                 fitter = self._fitter(X, y, sample_weight, group)
                 if self.warm_start and isinstance(getattr(self, "_result", None), Result):
@@ -86,6 +87,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
             self._publish(result)
         return self
 
+    @one_blas_thread()
     @torch_defaults()
     def _fitter(self, X: Table, y: Table, sample_weight: Table, group: Group) -> Fitter:
         defaults = self._defaults()

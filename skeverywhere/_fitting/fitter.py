@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from skeverywhere._core.problem import Outputs, output_cache
+from skeverywhere._core.threads import one_blas_thread
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._fitting import reporting
 from skeverywhere._fitting.automatic import chosen_bound
@@ -51,7 +52,7 @@ class Fitter:
         result = self.solve(tolerance, gamma, callback)
         if result.warning:
             warnings.warn(result.warning, ConvergenceWarning, stacklevel=3)
-        if flattened := flattening(self.rows, result):
+        if flattened := flattening(self.rows, result, self.outputs):
             warnings.warn(flattened, stacklevel=3)
         return result
 
@@ -69,6 +70,7 @@ class Fitter:
                 self.rows.start = None  # Only an optimal fit ends in the same place from any start.
             yield result
 
+    @one_blas_thread()
     @torch_defaults()
     def solve(self, tolerance: Request, gamma: Gamma, callback: Callback | None = None) -> Result:
         bound, gamma = chosen_bound(self.spec, self.data.train.task, tolerance, gamma)
@@ -95,6 +97,7 @@ class Fitter:
             requirements={name: each._record() for name, each in spec.requirements.items()},
         )
 
+    @one_blas_thread()
     @torch_defaults()
     def smallest_tolerance(
         self, tolerance: Request

@@ -8,7 +8,7 @@ import torch
 from scipy.stats import rankdata
 from sklearn.utils import _safe_indexing
 
-from skeverywhere._core.problem import Function, output_cache
+from skeverywhere._core.problem import Function, Outputs, output_cache
 from skeverywhere._core.sample import Sample
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._fitting.domain import probes_of
@@ -31,22 +31,22 @@ WHOLE = (
 
 
 @torch_defaults()
-def flattening(fitter: RowFitter, result: Result) -> str:
+def flattening(fitter: RowFitter, result: Result, outputs: Outputs) -> str:
     """Say what hard constraints have flattened, if anything."""
     if fitter.spec.objective or not result.task.loss.convex:
         return ""
-    columns = _flat_columns(fitter, result) if fitter.spec.requirements else []
+    columns = _flat_columns(fitter, result, outputs) if fitter.spec.requirements else []
     if _is_nearly_constant(fitter, result):
         return " ".join([WHOLE, *columns])
     return " ".join(["The hard constraints have flattened a column.", *columns]) if columns else ""
 
 
-def _flat_columns(fitter: RowFitter, result: Result) -> list[str]:
+def _flat_columns(fitter: RowFitter, result: Result, outputs: Outputs) -> list[str]:
     train, domain, task, found = fitter.data.train, result.encoder.domain, result.task, []
     assert domain is not None
     if len(train) > N_ROWS:
         train = train.subset(np.linspace(0, len(train) - 1, N_ROWS, dtype=int))
-    term, z = train.term(task.loss), output_cache(result.function)(train.rows)
+    term, z = train.term(task.loss), outputs(train.rows)
     before, weight = term.loss.value(z, term.target).numpy(), train.weight.numpy()
     bases = None
     for name, probes in probes_of(fitter.spec, domain, task).items():
@@ -63,10 +63,10 @@ def _flat_columns(fitter: RowFitter, result: Result) -> list[str]:
             bases = domain.points(_safe_indexing(train.X, some))
         ends = np.tile(bases, (2, 1))
         ends[:, j] = np.repeat([np.nanmin(x), np.nanmax(x)], N_LINES)
-        outputs = result.function.outputs(
+        at_ends = result.function.outputs(
             result.encoder(domain.rows(domain.project(ends)), warn=False)
         )
-        effect = np.subtract(*np.split(outputs @ wrong, 2)).mean()
+        effect = np.subtract(*np.split(at_ends @ wrong, 2)).mean()
         ranks = np.nan_to_num((rankdata(x, nan_policy="omit") - 0.5) / (~np.isnan(x)).sum() - 0.5)
         step = max(FLAT_RATIO * effect, 0.01 * task.spread) * wrong / (wrong @ wrong)
         after = term.loss.value(z + torch.tensor(np.outer(ranks, step)), term.target).numpy()

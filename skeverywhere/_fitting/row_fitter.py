@@ -49,11 +49,8 @@ class RowFitter:
     def __init__(self, spec: Spec, data: TrainingSet, **changes: Any) -> None:
         """`changes` are to the fields of every problem."""
         self.spec, self.data, self._changes, group = spec, data, changes, data.group
-        self.model, self.seed, self.shows_solver = (
-            spec.model,
-            group.gather(spec.seed)[0],
-            spec.verbose,
-        )
+        self.model, self.shows_solver = spec.model, spec.verbose
+        self.seed = group.gather(spec.seed)[0]
         if len(set(group.gather((spec.alpha, spec.intercept, spec.tolerance_quantile)))) > 1:
             raise ValueError(
                 "The ranks have different values of alpha, fit_intercept or tolerance_quantile. "

@@ -80,7 +80,7 @@ def unwrap_tensor(values: Any) -> Any:
 
 
 def is_frame(X: Any) -> bool:
-    return nw.dependencies.is_into_dataframe(X)
+    return type(X) is not np.ndarray and nw.dependencies.is_into_dataframe(X)  # That is slow.
 
 
 def is_series(X: Any) -> bool:
