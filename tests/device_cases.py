@@ -4,20 +4,34 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.base import is_classifier
+from sklearn.linear_model import LinearRegression
 
 from skeverywhere import (
     MLP,
     Adam,
+    Approximates,
+    Bounded,
+    Concave,
+    Convex,
     CustomConstraint,
+    Decreasing,
     Huber,
+    Increasing,
     Invariance,
     Kernel,
     Module,
     Monotonic,
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
+    Polynomial,
+    Quantile,
+    Relative,
     RequiredCases,
     Shift,
+    Slope,
+    Spline,
+    StayClose,
+    TotalVariation,
 )
 
 rng = np.random.default_rng(0)
@@ -42,6 +56,10 @@ def classifier(*args, X=X, y=two, **kwargs):
 
 def excess(output, y):
     return output - y
+
+
+def plane(X):
+    return X @ [1.0, -1.0, 0.5]
 
 
 class Tokens(torch.nn.Module):
@@ -78,6 +96,8 @@ several = {
     "cases": RequiredCases(X[:2], y[:2], 0.1, gamma=1.0),
 }
 custom = {"under": CustomConstraint(excess, 0.3, gamma=2.0)}
+shapes = {"up": Increasing(0), "down": Decreasing(1), "range": Bounded(-20, 20)}
+bends = {"convex": Convex(0), "concave": Concave(1), "slope": Slope(2, 0, 0.4)}
 small = MLP(8, activation="tanh")
 stopping = Adam(batch_size=16, validation=0.25, criterion="accuracy")
 
@@ -91,11 +111,23 @@ CASES = {
     "newton, kernel": regressor(0.4, model=Kernel(n_components=8), alpha=0.01),
     "newton, sparse": regressor(0.4, X=X_sparse),
     "newton, wide and sparse": classifier(0.3, X=X_wide, alpha=0.1),
+    "newton, Poisson": regressor(1.5, loss="poisson", y=abs(y)),
+    "newton, gamma": regressor(1.5, loss="gamma", y=abs(y)),
+    "newton, quantile": regressor(0.5, loss=Quantile(0.7)),
+    "newton, each target": regressor(Relative(0.5), y=np.c_[y, y + 5]),
+    "newton, spline": regressor(model=Spline(4), constraints=shapes | bends),
+    "newton, pairs": classifier(model=Spline(3, interactions=1), constraints={"up": Increasing(0)}),
+    "newton, polynomial": regressor(model=Polynomial(2), constraints={"up": Increasing(0)}),
+    "newton, approximation": regressor(constraints={"near": Approximates(plane, 0.1)}),
+    "newton, stay close": regressor(0.6, objective=StayClose(LinearRegression().fit(X, y))),
+    "newton, total variation": regressor(0.6, objective=TotalVariation(), X=X[:, :1]),
     "lbfgs, linear": regressor(0.4, constraints=custom, tol=1e-4),
     "lbfgs, sparse": classifier(None, X=X_sparse, solver="lbfgs", alpha=0.1),
     "lbfgs, MLP": regressor(0.5, model=small, solver="lbfgs", max_iter=5),
     "adam, linear": regressor(0.4, solver="adam", max_iter=3),
     "adam, MLP": regressor(model=small, solver=Adam(0.03, 16), constraints=several, max_iter=3),
+    "adam, monotone MLP": regressor(model=small, constraints=shapes, max_iter=3),
+    "adam, Poisson": regressor(1.5, loss="poisson", y=abs(y), model=small, max_iter=3),
     "adam, finish": regressor(0.9, np.inf, model=small, max_iter=3),
     "adam, early stopping": classifier(0.5, y=three, model=small, solver=stopping, max_iter=3),
     "adam, records": classifier(0.5, X=list(X), model=Module(Tokens, collate), max_iter=3),

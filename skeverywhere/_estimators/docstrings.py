@@ -42,8 +42,8 @@ warm_start : bool, default=False
     Whether to start from the previous fit's model, and from its multipliers if the rows are
     the same.
 device : str or torch.device, default="auto"
-    Where to fit. "auto" takes an accelerator if there is one that the solver can use.
-    Predictions run on the CPU.
+    Where to fit. "auto" takes an accelerator for a large fit, if there is one that the solver can
+    use. Predictions run on the CPU.
 distributed : bool, default=False
     Whether each rank of the `torch.distributed` process group passes `fit` a shard of the rows.
     All ranks get the same model and certificate, and the multipliers of their own rows.

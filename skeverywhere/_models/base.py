@@ -29,6 +29,10 @@ class Model(Configurable):
         """
         return False
 
+    def _n_weights(self, rows: Rows) -> float:
+        """Return about how many weights each row meets, for the choice of a device."""
+        return rows.data.size / len(rows)
+
     def _rows(self, X: Any) -> Rows:
         """Check preprocessed rows and wrap them."""
         return numeric_rows(X)

@@ -145,6 +145,9 @@ class Kernel(Linear):
         self.n_components = n_components
         self.kernel_params = kernel_params
 
+    def _n_weights(self, rows: Rows) -> float:
+        return min(self.n_components, len(rows)) * super()._n_weights(rows)
+
     def _validate(self) -> None:
         check_count("n_components", self.n_components)
         if not callable(self.kernel):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from skeverywhere._core.checks import check_choice, check_count, check_number
 from skeverywhere._core.problem import Problem
-from skeverywhere._core.rows import BLOCK_SIZE
+from skeverywhere._core.rows import BLOCK_SIZE, Rows
 from skeverywhere._models.moments import column_means, column_spreads
 from skeverywhere._models.network import Network, NetworkFunction
 
@@ -113,6 +113,9 @@ class MLP(Network):
 
     def _keeps_directions(self, *, is_encoded: bool) -> bool:
         return not is_encoded
+
+    def _n_weights(self, rows: Rows) -> float:
+        return sum(a * b for a, b in pairwise([super()._n_weights(rows), *self._widths(), 1]))
 
     def _validate(self) -> None:
         self._widths()

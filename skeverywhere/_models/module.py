@@ -98,6 +98,9 @@ class Module(Network):
     def _accepts_sparse(self) -> bool:  # type: ignore[override]
         return self.collate is None
 
+    def _n_weights(self, rows: Rows) -> float:
+        return sum(p.numel() for p in self._instance().parameters() if not nn.parameter.is_lazy(p))
+
     def _validate(self) -> None:
         if not callable(self.module):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Polynomials, as linear models on products of Chebyshev polynomials."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -94,6 +95,9 @@ class Polynomial(Linear):
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         """Show the default degree too, since `approximate` may have found it."""
         return f"{type(self).__name__}(degree={self.degree!r})"
+
+    def _n_weights(self, rows: Rows) -> float:
+        return min(math.comb(rows.data.shape[1] + self.degree, self.degree), LARGEST_N_TERMS)
 
     def _validate(self) -> None:
         if check_count("degree", self.degree) > LARGEST_DEGREE:

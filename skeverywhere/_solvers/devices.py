@@ -18,15 +18,20 @@ from skeverywhere._solvers.training.randomness import seeded
 # In float32, errors keep four digits up to this mean target, in units of the targets' spread.
 LARGEST_OFFSET = 1e3
 LARGEST_SPREAD = 1e12  # Nor do their squares leave its range, between this and its reciprocal.
+# Rows times weights. Below it, launching a GPU's kernels should cost more than they save.
+LEAST_WORK = 20_000_000
 
 
 def select_device(
     requested: str | torch.device, solver: Solver, problem: Problem, model: Model
 ) -> torch.device:
-    """Return the device to fit on: with "auto", the accelerator if this fit can use it."""
+    """Return the device to fit on: with "auto", the accelerator if this fit would gain by it."""
     if requested == "cpu":
         return CPU
     if requested == "auto":
+        # Even asking whether CUDA is available breaks the workers that are forked later.
+        if torch.accelerator.current_accelerator() is None or _is_small(problem, model):
+            return CPU
         found = torch.accelerator.current_accelerator(check_available=True)
         if found is None or _objection(found, solver, problem, model) or not _works(found):
             return CPU
@@ -39,6 +44,12 @@ def select_device(
     if objection := _objection(device, solver, problem, model):
         raise ValueError(f"device={requested!r} cannot be used: {objection}. Use device='auto'.")
     return device
+
+
+def _is_small(problem: Problem, model: Model) -> bool:
+    with seeded(0, CPU):
+        work = sum(len(rows) * model._n_weights(rows) for rows in problem.views)
+    return work < LEAST_WORK and problem.group.size == 1  # Ranks must choose alike.
 
 
 def _failure(device: str | torch.device) -> str | None:

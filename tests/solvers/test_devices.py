@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from skeverywhere import MLP, Invariance, Module, PointwiseConstrainedRegressor
 from skeverywhere._solvers import devices
 from skeverywhere._solvers.training import trainable
-from tests.device_cases import CASES, X, X_sparse, outputs, y
+from tests.device_cases import CASES, X, X_sparse, outputs, rng, y
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 needs_accelerator = pytest.mark.skipif(ACCELERATOR is None, reason="needs a GPU")
@@ -62,11 +62,36 @@ def test_missing_device_is_named():
 
 def test_auto_tries_a_broken_device_once(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))
+    monkeypatch.setattr(devices, "LEAST_WORK", 0)
     devices._works.cache_clear()
     with pytest.warns(UserWarning, match="finds a meta device, but cannot compute") as caught:
         assert PointwiseConstrainedRegressor().fit(X, y).device_ == "cpu"
     assert len(caught) == 1
     assert PointwiseConstrainedRegressor().fit(X, y).device_ == "cpu"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_small_fit_does_not_touch_cuda(name, monkeypatch):
+    def accelerator(check_available=False):
+        assert not check_available
+        return torch.device("cuda")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", accelerator)
+    model, X, y = CASES[name]()
+    assert model.fit(X, y).device_ == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("model", "n_rows"),
+    [("linear", 400_000), ("kernel", 2000), ("mlp", 5000), (torch.nn.Linear(50, 10_000), 100)],
+    ids=str,
+)
+def test_a_large_fit_asks_for_the_accelerator(model, n_rows, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(devices, "_works", lambda device: pytest.fail("CUDA was chosen"))
+    rows = rng.random((n_rows, 50), dtype=np.float32)
+    with pytest.raises(pytest.fail.Exception, match="CUDA was chosen"):
+        PointwiseConstrainedRegressor(None, model=model).fit(rows, rows[:, 0])
 
 
 def bags():
@@ -91,6 +116,7 @@ def bags():
 def test_what_mps_cannot_take_stays_on_the_cpu(parameters, rows, targets, reason, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    monkeypatch.setattr(devices, "LEAST_WORK", 0)
     monkeypatch.setattr(devices, "_failure", lambda device: None)
     monkeypatch.setattr(devices, "_works", lambda device: pytest.fail("MPS was chosen"))
     model = PointwiseConstrainedRegressor(None, **{"solver": "adam", "max_iter": 9} | parameters)
@@ -112,7 +138,7 @@ def test_accelerator_matches_cpu(name):
         pytest.skip("MPS has no float64")
     model, X, y = CASES[name]()
     expected = outputs(model.set_params(device="cpu").fit(X, y), X)
-    model.set_params(device="auto").fit(X, y)
+    model.set_params(device=ACCELERATOR).fit(X, y)
     assert model.device_.startswith(ACCELERATOR.type)
     assert_allclose(outputs(pickle.loads(pickle.dumps(model)), X), expected, atol=1e-2)
     if isinstance(model.model_, torch.nn.Module):
@@ -125,7 +151,12 @@ def test_dropout_on_accelerator_is_seeded_and_shared():
     before = backend.get_rng_state()
     same = {"same": Invariance(lambda X: X + 1e-6, 1e-3, gamma=1.0)}
     model = PointwiseConstrainedRegressor(
-        None, model=MLP(dropout=0.5), constraints=same, max_iter=5, random_state=0
+        None,
+        model=MLP(dropout=0.5),
+        constraints=same,
+        max_iter=5,
+        random_state=0,
+        device=ACCELERATOR,
     )
     assert_allclose(model.fit(X, y).predict(X), model.fit(X, y).predict(X), atol=1e-5)
     assert not model.history_["n_violated"].any()
@@ -142,7 +173,7 @@ class Recurrent(torch.nn.Module):
         return self.head(self.layers(X[:, :, None])[0][:, -1])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=needs_accelerator)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(ACCELERATOR, marks=needs_accelerator)])
 def test_finish_on_a_recurrent_network(device):
     model = PointwiseConstrainedRegressor(
         1.0, np.inf, model=Module(Recurrent), max_iter=2, device=device, random_state=0

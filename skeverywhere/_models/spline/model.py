@@ -8,6 +8,7 @@ from typing import Any
 
 from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.problem import Problem
+from skeverywhere._core.rows import Rows
 from skeverywhere._forms.spline_basis import Basis, CurveBasis, LevelBasis
 from skeverywhere._forms.spline_features import Effect, SplineFeatures
 from skeverywhere._models.linear import Linear
@@ -80,6 +81,9 @@ class Spline(Linear):
 
     def _keeps_directions(self, *, is_encoded: bool) -> bool:
         return not self.interactions
+
+    def _n_weights(self, rows: Rows) -> float:
+        return (self.n_knots + self.degree) * super()._n_weights(rows)
 
     def _validate(self) -> None:
         if check_count("n_knots", self.n_knots, minimum=2) > LARGEST_N_FEATURES:
