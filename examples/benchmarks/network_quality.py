@@ -29,6 +29,7 @@ from skeverywhere import (
 from skeverywhere.metrics import tail_error
 
 TARGETS = {"concrete": "strength", "power_plant": "PE", "bike_sharing": "cnt", "satimage": "label"}
+ALPHA, GAMMA = 1e-4, 5.0  # What "auto" comes to, for a network.
 CLEARLY = 1.5  # A row violates clearly if its loss is this many times its threshold.
 
 
@@ -51,7 +52,7 @@ def losses_and_threshold(model, X, y, tolerance):
 
 def objective(model, X, y, tolerance, gamma):
     losses, threshold = losses_and_threshold(model, X, y, tolerance)
-    penalty = model.alpha / 2 * model.model_.squared_norm()
+    penalty = ALPHA / 2 * model.model_.squared_norm()
     return np.mean(losses + gamma * np.maximum(losses - threshold, 0)) + penalty
 
 
@@ -93,7 +94,7 @@ def soft(folder, seed):
             losses, threshold = losses_and_threshold(model, X_train, y_train, model.tolerance_)
             clear = losses > CLEARLY * threshold
             ours, theirs = (
-                objective(fit, X_train, y_train, model.tolerance_, model.gamma)
+                objective(fit, X_train, y_train, model.tolerance_, GAMMA)
                 for fit in (model, ordinary)
             )
             tails = [tail_error(fit, X_test, y_test) for fit in (model, ordinary)]
@@ -101,7 +102,7 @@ def soft(folder, seed):
                 "data": name if factor == 1 else f"{name}, y × {factor}",
                 "objective / ordinary": ours / theirs,
                 "clear violators": clear.sum(),
-                "of them at gamma": np.count_nonzero(model.dual_coef_[clear] == model.gamma),
+                "of them at gamma": np.count_nonzero(model.dual_coef_[clear] == GAMMA),
                 "held-out worst 5% / ordinary": tails[0] / tails[1],
             }
 
@@ -111,7 +112,7 @@ def linear(folder, seed):
     for name in TARGETS:
         X, y = load(folder, name)
         X = scale(X)
-        exact = estimator(name, seed, model="linear").fit(X, y)
+        exact = estimator(name, seed, model="linear", tolerance="quantile").fit(X, y)
         row = {"data": name, "newton": exact.certificate_.status}
         for solver in ("adam", "lbfgs"):
             model = clone(exact).set_params(tolerance=exact.tolerance_, solver=solver).fit(X, y)

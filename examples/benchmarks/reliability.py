@@ -46,6 +46,8 @@ from sklearn.preprocessing import (
 
 import skeverywhere as ske
 
+# The checks write out the objective, and so need numbers where the defaults are "auto".
+EXPLICIT = {"tolerance": "quantile", "gamma": 5.0, "alpha": 1e-4}
 COLLECTIONS = {
     "regression": """airfoil autoMPG6 baseball boom_bikes ccpp compactiv concrete cpu_performance
         daily_demand diabetes excitation_current forestfires laser maternal_health_risk medical_cost
@@ -150,7 +152,7 @@ def problems(table):
             demands["monotonic"] = {"constraints": monotonic}
 
         for place, (demand, options) in enumerate(demands.items()):
-            label, options = f"{table}/{form}/{demand}", {**parameters, **options}
+            label, options = f"{table}/{form}/{demand}", {**EXPLICIT, **parameters, **options}
             if classifies:
                 yield label, ske.PointwiseConstrainedClassifier(**options), X, y
                 continue

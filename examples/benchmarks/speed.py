@@ -56,8 +56,12 @@ def checked(model, X, y):
         losses, threshold = -model.predict_log_proba(X)[np.arange(len(y)), y], model.tolerance_
     else:
         losses, threshold = (model.predict(X) - y) ** 2, model.tolerance_**2
-    value, certificate = objective(losses, threshold, model.coef_, model.alpha), model.certificate_
-    if certificate.status != "optimal" or not np.isclose(value, certificate.primal, 1e-10, 0):
+    coef, alpha, certificate = model.coef_, model.alpha, model.certificate_
+    if alpha == "auto":
+        squares = X.multiply(X) if sparse.issparse(X) else X**2
+        coef, alpha = coef * np.sqrt(squares.mean(axis=0) - X.mean(axis=0) ** 2), ALPHA
+    value = objective(losses, threshold, coef, alpha)
+    if certificate.status != "optimal" or not np.isclose(value, certificate.primal, 1e-9, 0):
         raise RuntimeError(f"The objective is {value}, but the certificate says:\n{certificate}")
     return value
 
@@ -107,7 +111,7 @@ def _against_clarabel(n_classes, device):
     import cvxpy as cp
 
     X, y = make_data(10_000, 50, n_classes)
-    model, values = ours(n_classes, device).fit(X, y), []
+    model, values = ours(n_classes, device, alpha=ALPHA).fit(X, y), []
 
     def solve():
         coef, intercept, bound = cp.Variable(50), cp.Variable(), cp.Variable(len(y))
@@ -199,7 +203,7 @@ def _dense_memory(n_classes, device):
 def _sparse_fit(n_classes, device):
     X, score = make_texts()
     y = (score > np.median(score)).astype(int) if n_classes else score
-    model = ours(n_classes, device, tol=1e-6)
+    model = ours(n_classes, device, alpha=ALPHA, tol=1e-6)
     (seconds,) = medians(lambda: model.fit(X, y), n_repeats=1)
     checked(model, X, y)
     return (

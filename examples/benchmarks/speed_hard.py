@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.polynomial.chebyshev import chebvander
 from scipy.optimize import linprog
-from timing import ALPHA, extra_megabytes, make_data, medians, ours
+from timing import ALPHA, GAMMA, extra_megabytes, make_data, medians, ours
 
 import skeverywhere as sk
 
@@ -50,7 +50,7 @@ def hard(device):
 
 def _against_quadratic_solvers(X, y, device):
     """Ask for a worst error half way from the least possible to that of an ordinary fit."""
-    model = ours(0, device, tolerance=None, gamma=np.inf)
+    model = ours(0, device, tolerance=None, gamma=np.inf, alpha=ALPHA)
     worst = np.abs(model.fit(X, y).predict(X) - y).max()
     tolerance = (sk.smallest_tolerance(model, X, y) + worst) / 2
     model.set_params(tolerance=tolerance)
@@ -97,7 +97,7 @@ def smallest(device):
 def _fifty_shifts(device):
     X, y = make_data(100_000, 50)
     rising = {"up": sk.Monotonic([sk.Shift(column, 0.1) for column in range(50)])}
-    model, free = ours(0, device, constraints=rising), ours(0, device)
+    model, free = ours(0, device, gamma=GAMMA, constraints=rising), ours(0, device)
     model.fit(X[:1000], y[:1000])  # Load the libraries' own code.
     extra = extra_megabytes(lambda: model.fit(X, y))
     we, they = medians(lambda: model.fit(X, y), lambda: free.fit(X, y), n_repeats=3)

@@ -55,7 +55,7 @@ def compare_trees(X, y, classify):
     trees = booster(early_stopping=False, random_state=0)
     models = {
         "ordinary": trees,
-        "constrained": wrapper(gamma=GAMMA, model=trees),
+        "constrained": wrapper("quantile", GAMMA, model=trees),
         "10x trees": clone(trees).set_params(max_iter=10 * trees.max_iter),
     }
     seconds = {}
@@ -87,7 +87,7 @@ def excess_over_optimum(X, y, classify):
         linear = LogisticRegression(C=1 / strength, solver="newton-cholesky")
     else:
         wrapper, linear = PointwiseConstrainedRegressor, Ridge(alpha=strength / 2)
-    exact = wrapper(gamma=GAMMA, alpha=ALPHA).fit(X, y)
+    exact = wrapper("quantile", GAMMA, alpha=ALPHA).fit(X, y)
     model = wrapper(exact.tolerance_, GAMMA, model=linear).fit(X, y)
     # The certificate leaves out the wrapped estimator's own penalty.
     average = model.model_

@@ -54,6 +54,7 @@ def fit(X, y, tolerance, gamma):
         gamma,
         loss="absolute_error",
         objective=TotalVariation(),
+        alpha=1e-4,
         preprocessor=FunctionTransformer(legendre),
     ).fit(X, y)
 
