@@ -14,6 +14,8 @@ from skeverywhere import LinearConstraint, Shift
 from skeverywhere import PointwiseConstrainedClassifier as Classifier
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
 from skeverywhere._core.group import Group
+from skeverywhere._solvers.newton.envelopes import Envelope
+from skeverywhere._solvers.newton.program import Program
 from skeverywhere._solvers.newton.settings import NewtonSettings
 from skeverywhere._solvers.newton.solver import Newton
 from skeverywhere._solvers.newton.termination import Termination
@@ -212,13 +214,14 @@ def test_a_bad_linear_constraint_is_refused_by_name(constraint, target, message)
 
 def numbers_in(value):
     """Copy the numbers in tensors and in containers of them."""
-    if torch.is_tensor(value):
+    if isinstance(value, torch.Tensor | np.ndarray):
         return value.tolist()
     if isinstance(value, dict):
         return {key: numbers_in(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(numbers_in, value))
-    if type(value).__module__.endswith("schedule"):
+    # All that a check reads must be seen, but for the program, which every part shares.
+    if hasattr(value, "__dict__") and not isinstance(value, Program | Envelope):
         return numbers_in(vars(value))
     return value if isinstance(value, int | float) else None
 

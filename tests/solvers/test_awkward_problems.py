@@ -73,7 +73,14 @@ def test_powers_that_fade_into_rounding_are_not_called_infeasible():
     A = np.c_[X, np.ones(len(x))]
     reached = np.abs(A @ np.linalg.lstsq(A, y, rcond=1e-15)[0] - y).max()
     model = Regressor(2 * reached, np.inf, max_iter=40).fit(X, y)
-    assert model.certificate_.status in ("optimal", "not_converged")
+    worst = np.abs(model.predict(X) - y).max()
+    assert model.certificate_.feasible == (worst <= 2 * reached)
+    assert model.certificate_.status != "optimal" or worst <= 2 * reached
+    # Least squares meets the bound, so no lower bound may pass its objective, or its error.
+    coef = np.linalg.lstsq(A, y, rcond=1e-15)[0]
+    penalty = 1e-4 / 2 * np.sum((coef[:-1] * X.std(axis=0)) ** 2)
+    assert not model.certificate_.dual > (reached**2 + penalty) * (1 + 1e-9)
+    assert not sk.smallest_tolerance(Regressor(), X, y) > reached
 
 
 @CONTAINERS

@@ -159,7 +159,15 @@ def test_one_row_stands_for_the_equal_steps_of_a_linear_model(n_classes, gamma, 
     weight = np.linspace(1, 2, len(y))
     expected = clone(estimator).fit(X, y, weight)
     monkeypatch.setattr(shifts, "FEWEST_ENTRIES", 0)
+    sizes, solve = [], Newton._solve
+
+    def watched(self, problem, *arguments):
+        sizes.extend(len(term) for key, term in problem.terms.items() if key[0] == "a")
+        return solve(self, problem, *arguments)
+
+    monkeypatch.setattr(Newton, "_solve", watched)
     assert_same_optimum(estimator.fit(X, y, weight), expected)
+    assert set(sizes) == {1}
     found, wanted = estimator.constraints_["a"], expected.constraints_["a"]
     assert wanted.dual_coef_.any()
     assert_allclose(found.violation_, wanted.violation_, atol=1e-4)
