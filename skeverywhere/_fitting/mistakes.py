@@ -1,20 +1,18 @@
 """Warnings of constraints that cannot do what they seem to. Only a fit gives them."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from numbers import Real
 
 import numpy as np
 
 from skeverywhere._core.problem import Term
-from skeverywhere._core.rows import DenseRows
 from skeverywhere._core.sample import Sample
 from skeverywhere._table.changes import read_column
 from skeverywhere.constraints import Constraint
 from skeverywhere.transforms import Shift, Swap, _as_stored
 
-LONGEST_SHIFT = 3  # In standard deviations.
 BEHIND_A_PIPELINE = "If a Pipeline changed the rows, pass its steps as preprocessor= instead."
 
 
@@ -32,7 +30,7 @@ def check_transforms(
         if isinstance(transform, Swap):
             doubts += _unmatched(transform, sample)
         elif isinstance(transform, Shift):
-            doubts += _in_raw_units(transform, sample)
+            doubts += _too_long(transform, sample)
     if doubts:
         warnings.warn(f"Constraint {name!r} {' It '.join(doubts)}", stacklevel=4)
 
@@ -53,43 +51,13 @@ def _unmatched(swap: Swap, sample: Sample) -> Iterator[str]:
             )
 
 
-def _in_raw_units(shift: Shift, sample: Sample) -> Iterator[str]:
-    if not isinstance(shift.by, Real) or abs(shift.by) <= 1:  # No scaled column is narrower.
+def _too_long(shift: Shift, sample: Sample) -> Iterator[str]:
+    if not isinstance(shift.by, Real) or abs(shift.by) <= 1:
         return
     values = read_column(sample.X, shift.column)
-    if values.dtype.kind == "f":
-        values = values[~np.isnan(values)]
-        is_scaled = _looks_scaled(values) and not np.isin(values, [0, 1]).all()
-        if is_scaled and abs(shift.by) > min(np.ptp(values), LONGEST_SHIFT):
-            yield (
-                f"adds {shift.by!r} to column {shift.column!r}, which looks scaled: it runs from "
-                f"{values.min():.3g} to {values.max():.3g}. {BEHIND_A_PIPELINE}"
-            )
-
-
-def check_scales(terms: Iterable[Term], train: Sample) -> None:
-    """Warn where a Pipeline seems to have scaled the training rows, and not a term's own rows."""
-    own = [term.inputs[-1][1] for term in terms]
-    own = [rows for rows in own if rows is not train.rows and isinstance(rows, DenseRows)]
-    if not own or not isinstance(train.rows, DenseRows):
-        return
-    data = train.rows.data
-    low, high = data.min(axis=0).astype(float), data.max(axis=0).astype(float)
-    scaled, width = _looks_scaled(data), high - low
-    if not (scaled | (width == 0)).all():
-        return
-    if any((scaled & ((r.data < low - width) | (r.data > high + width))).any() for r in own):
-        warnings.warn(
-            "The training rows look scaled, but the X of a constraint or of StayClose lies far "
-            f"outside them. {BEHIND_A_PIPELINE}",
-            stacklevel=2,
+    values = values[~np.isnan(values)] if values.dtype.kind == "f" else np.empty(0)
+    if not np.isin(values, [0, 1]).all() and abs(shift.by) > np.ptp(values):
+        yield (
+            f"adds {shift.by!r} to column {shift.column!r}, which runs only from "
+            f"{values.min():.3g} to {values.max():.3g}. {BEHIND_A_PIPELINE}"
         )
-
-
-def _looks_scaled(data: np.ndarray) -> np.ndarray:
-    """Mark the columns that are as StandardScaler or MinMaxScaler leaves them."""
-    if len(data) < 10:
-        return np.zeros(data.shape[1:], dtype=bool)
-    mean, deviation = data.mean(axis=0, dtype=float), data.std(axis=0, dtype=float)
-    standard = np.hypot(mean, deviation - 1) < 1e-6
-    return standard | (np.hypot(data.min(axis=0), data.max(axis=0) - 1.0) < 1e-6)

@@ -19,7 +19,6 @@ from skeverywhere._fitting import compilation
 from skeverywhere._fitting.automatic import chosen_alpha
 from skeverywhere._fitting.encoder import Encoder
 from skeverywhere._fitting.inputs import check_weights, raw_rows
-from skeverywhere._fitting.mistakes import check_scales
 from skeverywhere._fitting.shifts import EqualSteps
 from skeverywhere._fitting.spec import Spec
 from skeverywhere._models.linear import Linear
@@ -79,9 +78,6 @@ class TrainingSet:
         self.errors = self._objective = compilation.compile_objective(spec.objective, sample)
         if spec.objective is not None or self.bounded_loss != task.loss:
             self.errors = self.learned.term(self.bounded_loss)
-        if spec.preprocessor is None:
-            own = [t for k, t in self._extra.items() if spec.constraints[k[0]]._has_own_rows]
-            check_scales([self._objective, *own], self.train)
         self._alpha, self._penalty_scale = spec.alpha or 0.0, None
         if spec.alpha is None:
             problem = self.problem(math.inf, 0.0)

@@ -114,9 +114,7 @@ class Stencils(Imposition):
 
     def _random_stencils(self, count: int) -> np.ndarray:
         """Draw stencils, of which many lie on faces and corners, where models stray furthest."""
-        domain, rng = self._oracle.domain, self._oracle.rng
-        quantiles = rng.uniform(-0.2, 1.2, (count, len(domain.axes))).clip(0, 1)
-        return self._around(domain.with_missing(domain.at(quantiles), rng))
+        return self._around(self._oracle.domain.draw(count, 1.4, self._oracle.rng))
 
     def _add_near(self, function: Function, *candidates: np.ndarray) -> bool:
         stencils = np.concatenate(candidates)

@@ -307,6 +307,11 @@ class Domain:
                 points[:, j] = np.take(axis.levels, index, mode="clip")
         return points
 
+    def draw(self, n: int, stretch: float | np.ndarray, rng: Any) -> np.ndarray:
+        """Draw points from the box stretched around its centre, and clip them onto its faces."""
+        quantiles = (rng.random((n, len(self.axes))) - 0.5) * stretch + 0.5
+        return self.with_missing(self.at(quantiles.clip(0, 1, out=quantiles)), rng)
+
     def with_missing(self, points: np.ndarray, rng: Any) -> np.ndarray:
         """Blank a random share of the values that may be missing, in place."""
         for j, axis in enumerate(self.axes):

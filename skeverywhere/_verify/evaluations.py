@@ -124,8 +124,7 @@ class Errors:
         if len(domain.axes) > 2:
             # A good fit has hundreds of nearly equal peaks, and most are on edges and small faces.
             stretches = rng.uniform(1, len(domain.axes), (budget // 3, 1))
-            shares = (rng.random((budget // 3, len(domain.axes))) - 0.5) * stretches + 0.5
-            evaluations(domain.with_missing(domain.at(shares.clip(0, 1)), rng))
+            evaluations(domain.draw(budget // 3, stretches, rng))
             self._sweep((last - len(evaluations)) * 2 // 3)
         known = self._worst_points(N_STARTS)[:, None]
         search(self._at, domain, ERROR, last - len(evaluations), rng, known=known)

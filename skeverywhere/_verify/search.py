@@ -287,10 +287,7 @@ class _Meter:
 
 def _draw(domain: Domain, n: int, rng: np.random.Generator) -> np.ndarray:
     """Draw points: half inside, a quarter on faces of any dimension, and a quarter at corners."""
-    # Stretching the cube and clipping it back puts a share of the coordinates at their ends.
-    stretch = rng.choice([1.0, 1.0, 1.0, 1.0, 1.5, 4.0, 1e12, 1e12], (n, 1))
-    quantiles = (rng.random((n, len(domain.axes))) - 0.5) * stretch + 0.5
-    return domain.with_missing(domain.at(quantiles.clip(0, 1, out=quantiles)), rng)
+    return domain.draw(n, rng.choice([1.0, 1.0, 1.0, 1.0, 1.5, 4.0, 1e12, 1e12], (n, 1)), rng)
 
 
 def _probes(domain: Domain, claim: Claim, rng: np.random.Generator) -> np.ndarray | None:

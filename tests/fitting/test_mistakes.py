@@ -57,13 +57,13 @@ def test_a_shift_in_raw_units_behind_a_scaler(scaler):
     def model(by):
         return Regressor(None, constraints={"c": Monotonic(Shift(0, by))})
 
-    with pytest.warns(UserWarning, match="adds 10 to column 0, which looks scaled"):
+    with pytest.warns(UserWarning, match="adds 10 to column 0, which runs only from"):
         make_pipeline(scaler, model(10)).fit(X, y)
     make_pipeline(scaler, model(1)).fit(X, y)
     model(10).set_params(preprocessor=scaler).fit(X, y)
 
 
-def test_a_column_of_zeros_and_ones_is_not_taken_for_a_scaled_one():
+def test_a_column_of_zeros_and_ones_takes_any_shift():
     model = Regressor(None, constraints={"c": Monotonic(Shift(1, 2))}).fit(X, y)
     assert model.certificate_.feasible
 

@@ -6,12 +6,11 @@ import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, SplineTransformer, StandardScaler
+from sklearn.preprocessing import OneHotEncoder, SplineTransformer
 
 from skeverywhere import (
     PointwiseConstrainedClassifier,
     PointwiseConstrainedRegressor,
-    RequiredCases,
     StayClose,
 )
 
@@ -41,13 +40,3 @@ def test_categories_come_from_the_reference_rows_too():
     )
     model.fit(frame[:1], labels[:1], sample_weight=[2.0])
     np.testing.assert_allclose(model.predict_proba(frame), old.predict_proba(frame), atol=1e-4)
-
-
-@pytest.mark.parametrize("scaler", [StandardScaler(), MinMaxScaler()], ids=str)
-def test_raw_rows_behind_a_pipelines_scaler_are_noticed(scaler):
-    cases = {"cases": RequiredCases(X[:2], y[:2], 0.1)}
-    close = StayClose(Ridge().fit(X, y), X)
-    for parameters in [{"constraints": cases}, {"objective": close}]:
-        with pytest.warns(UserWarning, match="preprocessor="):
-            make_pipeline(scaler, PointwiseConstrainedRegressor(**parameters)).fit(X, y)
-        PointwiseConstrainedRegressor(preprocessor=scaler, **parameters).fit(X, y)

@@ -172,3 +172,10 @@ class Squares(BaseEstimator):
 )
 def test_other_steps_have_one_encoding(step):
     assert REMARK not in str(Regressor(preprocessor=step, alpha=0.1).fit(X, y).certificate_)
+
+
+@pytest.mark.filterwarnings("ignore:The preprocessor is fitted without sample_weight")
+def test_weights_do_not_break_a_target_encoder_beside_a_step_that_takes_them():
+    steps = encoder(remainder=StandardScaler())
+    model = sk.PointwiseConstrainedRegressor(preprocessor=steps, random_state=0)
+    assert model.fit(X, y, sample_weight=1 + np.arange(N) % 2).score(X, y) > 0.4

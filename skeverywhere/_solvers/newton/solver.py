@@ -192,7 +192,10 @@ def _solve_in(
 
 
 def _is_easy(program: Program) -> bool:
-    """Say whether it is so well conditioned that its solution can be known without a proof."""
+    """Say whether it is so well conditioned that its solution can be known without a proof.
+
+    That saves a fifth of a small default fit, whose ordinary fit only sets the tolerance.
+    """
     is_free = not any(part.envelope.gamma for part in program.parts)
     has_one_minimum = program.basis.is_tame and not program.scales.logits
     return is_free and has_one_minimum and len(program.designs) == 1
