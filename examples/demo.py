@@ -28,7 +28,7 @@ X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 X, X_test, y, y_test = train_test_split(X, y, random_state=0)
 rising = sk.Increasing("bmi")
 forest = RandomForestRegressor(50, min_samples_leaf=5, random_state=0).fit(X, y)
-spline = sk.PointwiseConstrainedRegressor(None, model="spline", constraints={"bmi": rising})
+spline = sk.PointwiseConstrainedRegressor(model="spline", constraints={"bmi": rising})
 spline.fit(X, y)
 
 print("1. Diabetes: the prediction must never fall as BMI rises\n")
@@ -118,7 +118,7 @@ old = logistic_regression(X, y)
 reported = np.flatnonzero(old.predict(X_seen) != y_seen)[:20]
 X_cases, y_cases = X_seen[reported], y_seen[reported]
 cases = sk.RequiredCases(Normalizer().transform(X_cases), y_cases, margin=0.1)
-required = sk.PointwiseConstrainedClassifier(None, constraints={"cases": cases})
+required = sk.PointwiseConstrainedClassifier(constraints={"cases": cases})
 classifier = GridSearchCV(
     Pipeline([("normalise", Normalizer()), ("model", required)]),
     {"model__constraints__cases__gamma": [0.01, 0.1, np.inf]},
