@@ -56,6 +56,11 @@ class Requirement(Configurable, ABC):
         """Return what a result keeps of it, to say what its verdict is about."""
         return self
 
+    @property
+    def _is_record(self) -> bool:
+        """Whether it is a record that lacks a part, and so can no longer be asked."""
+        return False
+
 
 class _Shape(Requirement):
     """A range for a derivative of f along a column."""
@@ -425,7 +430,11 @@ class Approximates(Requirement):
     def _record(self) -> Self:
         """Keep only the function's name, so that a model can be stored without it."""
         name = getattr(self.function, "__name__", type(self.function).__name__)
-        return clone(self).set_params(function=name)
+        return self if self._is_record else clone(self).set_params(function=name)
+
+    @property
+    def _is_record(self) -> bool:
+        return isinstance(self.function, str)
 
 
 def _ends(lower: float, upper: float) -> list[tuple[int, float]]:

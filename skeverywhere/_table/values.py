@@ -27,3 +27,8 @@ def plain(value: Any) -> Any:
 def listed(values: Sequence[Any], most: int = 10) -> str:
     rest = f" and {len(values) - most:,} more" if len(values) > most else ""
     return ", ".join(map(repr, values[:most])) + rest
+
+
+def column_words(key: Any) -> str:
+    """Name a column in a sentence."""
+    return key if isinstance(key, str) else f"column {key}"

@@ -71,6 +71,12 @@ class Response(NamedTuple):
             return "probability" if self.labels else "prediction"
         return self.score if self.labels else self.link.output
 
+    @property
+    def directed_noun(self) -> str:
+        """Name the plainest thing that rises and falls with an output."""
+        has_link = len(self.labels) == 2 and self.score == "log odds"
+        return self.noun(linked=has_link or not self.labels)
+
     def about(self, label: Any, asker: str, *, linked: bool) -> str:
         """Name all that a requirement applies to. A plain prediction needs no words."""
         noun, (first, *others) = self.noun(linked=linked), self.quantities(label, asker)

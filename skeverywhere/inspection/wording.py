@@ -1,6 +1,8 @@
 """What a requirement asks, and the unit of what it bounds, for plots and reports."""
 
+from collections.abc import Mapping
 from inspect import signature
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +12,17 @@ from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.parameters import Configurable
 from skeverywhere._core.tasks import Task
 from skeverywhere._fitting.result import Result
+from skeverywhere._table.values import column_words
 from skeverywhere.constraints import (
+    Constraint,
     CustomConstraint,
     Invariance,
     LinearConstraint,
     Monotonic,
     RequiredCases,
 )
+from skeverywhere.tolerances import Relative
+from skeverywhere.transforms import Shift, Swap
 
 TARGET_UNITS = "in the target's units"
 SIDES = {"both": "error", "over": "over-prediction", "under": "under-prediction"}
@@ -59,6 +65,49 @@ def _error(task: Task, loss: RowLoss) -> Quantity:
         return Quantity("log loss", "in nats")
     noun = "error's norm" if task.n_outputs > 1 else SIDES[loss.side]
     return Quantity(noun, TARGET_UNITS)
+
+
+def statement(constraint: Constraint, measured: Quantity) -> str:
+    """Say in plain words what a constraint on rows asks."""
+    size = getattr(constraint, "tolerance", 0)
+    if (margin := getattr(constraint, "margin", None)) is not None:
+        size = -margin
+    words = f"the {measured.noun} is at most {amount(size)}, {measured.unit}"
+    if not constraint._transforms:
+        return f"{words}, on {'each given case' if constraint._has_own_rows else 'each row'}"
+    changes = list(map(_change, constraint._transforms))
+    if isinstance(constraint, LinearConstraint):
+        parts = map("{:g} for the row where {}".format, constraint.coefficients, changes)
+        return f"{words}, with the weights {' and '.join(parts)}"
+    return f"{words}, when {' or when '.join(changes)}"
+
+
+def amount(tolerance: Any) -> str:
+    """Name a tolerance in plain words."""
+    match tolerance:
+        case Real():
+            return f"{tolerance:.6g}"
+        case Relative(fraction=Real()):
+            least = f" or {tolerance.minimum:g}, whichever is more" * bool(tolerance.minimum)
+            return f"{100 * tolerance.fraction:.6g}% of the target{least}"
+        case Mapping():
+            return " and ".join(f"{amount(size)} for {key!r}" for key, size in tolerance.items())
+    return "the row's own tolerance"
+
+
+def _change(transform: Any) -> str:
+    match transform:
+        case None:
+            return "nothing changes"
+        case Shift():
+            return f"{column_words(transform.column)} moves by {transform.by}"
+        case Swap():
+            return " and ".join(
+                f"{column_words(column)} goes "
+                + " or ".join(f"from {old!r} to {new!r}" for old, new in pairs.items())
+                for column, pairs in transform.mapping.items()
+            )
+    return f"the row goes through {described(transform).removesuffix('(...)')}"
 
 
 def described(value: Any) -> str:

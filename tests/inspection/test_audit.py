@@ -154,12 +154,17 @@ def test_only_the_frame_needs_pandas(monkeypatch):
         report.to_frame()
 
 
+def test_without_targets_it_checks_what_needs_none(model):
+    report, whole = audit(model, X_test), audit(model, X_test, y_test).to_frame()
+    assert report.to_frame().test_rate.dropna().to_dict() == {"steady": whole.test_rate["steady"]}
+    assert "no targets to check it against" in text(report)
+    assert "is at most 0.2, in the target's units, when a moves by 0.1" in text(report)
+
+
 def test_bad_input_is_named(model):
     with pytest.raises(TypeError, match="found Ridge"):
         audit(Ridge().fit(X, y), X_test, y_test)
     with pytest.raises(NotFittedError):
         audit(clone(model), X_test, y_test)
-    with pytest.raises(ValueError, match="pass y"):
-        audit(model, X_test, None)
     with pytest.raises(ValueError, match="confidence"):
         audit(model, X_test, y_test, confidence=95)

@@ -10,7 +10,8 @@ from skeverywhere._forms.base import Form
 from skeverywhere._forms.claim import Attempt, Claim
 from skeverywhere._table.domain import Domain
 from skeverywhere._verify.prover import Prover
-from skeverywhere._verify.search import Enclose, Evaluate
+from skeverywhere._verify.response import Response
+from skeverywhere._verify.search import ROUNDING, Enclose, Evaluate
 
 UNPROVED = "No proof is known for this kind of requirement."
 
@@ -36,6 +37,13 @@ class Finding(NamedTuple):
     stencils: np.ndarray | None = None  # The worst places, for a fit to add.
 
 
+class Breaches(NamedTuple):
+    """The worst failure that starts from each of some rows."""
+
+    sizes: np.ndarray  # (n,): beyond the limit, in the user's units. Zero where none was found.
+    stencils: np.ndarray  # (n, order + 1, n_axes): the row, and then its changed copies.
+
+
 class Probe(ABC):
     """A measure on a few rows, a stencil, which must be at most `limit` everywhere."""
 
@@ -45,6 +53,7 @@ class Probe(ABC):
     rate = 1.0  # How far the user's limit moves for a unit of this one.
     side = 1  # 1 if the user's limit is an upper one, and −1 if it is a lower one.
     order = 0  # Of the difference that it takes. A stencil has one row more.
+    varied: tuple[int, ...] = ()  # The axes in which those rows differ.
     claim: Claim | None = None  # The same question as a limit on a derivative, if it is one.
     about = ""  # What its requirement applies to, unless that is a plain prediction.
     counts_predictions = True  # Whether those are the evaluations that a verdict reports.
@@ -54,6 +63,14 @@ class Probe(ABC):
         self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
     ) -> Finding:
         """Search for the worst stencil, with so many evaluations at most."""
+
+    @abstractmethod
+    def statement(self, response: Response) -> str:
+        """Say what it asks, for a reader who knows no Python."""
+
+    @abstractmethod
+    def breaches(self, evaluate: Evaluate, points: np.ndarray, values: np.ndarray) -> Breaches:
+        """Measure it at given points, against copies that have each of `values` in `varied`."""
 
     def prove(self, subject: Subject) -> Attempt:
         if self.claim is None:
@@ -95,3 +112,26 @@ class LinearProbe(Probe):
         heights = outputs.reshape(*stencils.shape[:2], -1) @ self.weights
         heights -= heights[:, :1] * bool(self.order)
         return (self.coefficients(stencils) * heights).sum(axis=1)
+
+    def _copies(
+        self, evaluate: Evaluate, points: np.ndarray, values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each point's copies, how far weights·f rises to each, and the rounding of that."""
+        lines = np.repeat(points[:, None], 1 + len(values), axis=1)
+        lines[:, 1:, self.varied] = values
+        outputs = np.asarray(evaluate(np.concatenate(lines)), dtype=np.float64)
+        with np.errstate(over="ignore"):
+            precision = np.float32 if (outputs.astype(np.float32) == outputs).all() else np.float64
+        heights = (outputs @ self.weights).reshape(lines.shape[:2])
+        sizes = (abs(outputs) @ abs(self.weights)).reshape(lines.shape[:2])
+        rounding = ROUNDING[precision] * sizes.max(axis=1, keepdims=True)
+        return lines[:, 1:], heights[:, 1:] - heights[:, :1], rounding
+
+
+def worst_copies(
+    points: np.ndarray, copies: np.ndarray, excess: np.ndarray, rounding: np.ndarray
+) -> Breaches:
+    """Pair each point with the first of its copies that have the largest excess."""
+    excess = np.where(excess > rounding, excess, 0.0)
+    worst = copies[np.arange(len(points)), excess.argmax(axis=1)]
+    return Breaches(excess.max(axis=1), np.stack([points, worst], axis=1))

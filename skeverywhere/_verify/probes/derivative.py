@@ -7,8 +7,9 @@ import numpy as np
 from skeverywhere._core.link import IDENTITY, Link
 from skeverywhere._forms.claim import Attempt, Claim
 from skeverywhere._table.domain import Domain
-from skeverywhere._verify.probes.base import Finding, LinearProbe, Subject
-from skeverywhere._verify.response import Quantity
+from skeverywhere._table.values import column_words
+from skeverywhere._verify.probes.base import Breaches, Finding, LinearProbe, Subject, worst_copies
+from skeverywhere._verify.response import Quantity, Response
 from skeverywhere._verify.search import Evaluate, Found, coefficients, found_at, search, stencils_at
 
 LIGHT_SEARCH = 300  # Evaluations for a proved claim, which needs only a value for `worst`.
@@ -33,6 +34,7 @@ class _End(LinearProbe):
     ) -> None:
         self.domain, self.order, self.side, self._stated = domain, order, side, stated
         self._noun, self._detail, self._link = noun, quantity.detail, link
+        self.varied = () if axis is None else (axis,)
         output = link.inner(stated, -side)
         self.weights, self.limit = side * quantity.weights + 0.0, side * output + 0.0
         self.claim, self.rate = Claim(self.weights, axis, order, self.limit), link.slope(output)
@@ -98,6 +100,14 @@ class Value(_End):
         quantity = f"{self._noun} {self._detail}".strip()
         return f"the {quantity} is {shown} at one row, {beyond}"
 
+    def statement(self, response: Response) -> str:
+        quantity = f"{self._noun} {self._detail}".strip()
+        return f"the {quantity} is never {('below', 'above')[self.side > 0]} {self._stated:.12g}"
+
+    def breaches(self, evaluate: Evaluate, points: np.ndarray, values: np.ndarray) -> Breaches:
+        found = self._link.predictions(self.side * self.estimates(evaluate, points[:, None]))
+        return Breaches(np.maximum(self.side * (found - self._stated), 0.0), points[:, None])
+
 
 class Derivative(_End):
     """A limit on the slope or the second derivative of the outputs, along a column."""
@@ -117,6 +127,36 @@ class Derivative(_End):
         )
         quantity = f"{self._noun} {self._detail}".strip()
         return words if quantity == "prediction" else f"{words}, in the {quantity}"
+
+    def statement(self, response: Response) -> str:
+        column = column_words(self.domain.keys[self.varied[0]])
+        quantity = f"{self._noun} {self._detail}".strip()
+        if self.order == 2:
+            bend = "falls (it is convex)" if self.side < 0 else "rises (it is concave)"
+            return f"as {column} rises, the slope of the {quantity} never {bend}"
+        if self.limit:
+            most = f"{('at least', 'at most')[self.side > 0]} {self._stated:.12g}"
+            return f"the {quantity} changes by {most} for each unit that {column} rises"
+        quantity = f"{response.directed_noun} {self._detail}".strip()
+        return f"the {quantity} never {('falls', 'rises')[self.side > 0]} as {column} rises"
+
+    def breaches(self, evaluate: Evaluate, points: np.ndarray, values: np.ndarray) -> Breaches:
+        copies, rises, rounding = self._copies(evaluate, points, values)
+        steps = values.T - points[:, self.varied]  # NaN where the column is missing.
+        if self.order == 1:
+            excess = np.sign(steps) * rises - self.limit * abs(steps)
+            return worst_copies(points, copies, excess, rounding)
+        # A point must not lie below the chord between a copy on its left and one on its right.
+        worst = Breaches(np.zeros(len(points)), np.repeat(points[:, None], 3, axis=1))
+        for k in range(len(values)):
+            left, rise = steps[:, [k]], rises[:, [k]]
+            width = np.where((left < 0) & (steps > 0), steps - left, np.nan)
+            gaps = (rise * steps - rises * left) / width + self.limit * left * steps / 2
+            found = worst_copies(copies[:, k], copies, gaps, rounding)
+            is_worse = found.sizes > worst.sizes
+            worst.sizes[is_worse] = found.sizes[is_worse]
+            worst.stencils[is_worse, 1:] = found.stencils[is_worse]
+        return worst
 
 
 def told_apart(a: float, b: float) -> tuple[str, str]:

@@ -12,8 +12,9 @@ from skeverywhere._core.link import Link
 from skeverywhere._forms.claim import Attempt
 from skeverywhere._table.domain import Domain
 from skeverywhere._verify.evaluations import Errors, Evaluations, Scales
-from skeverywhere._verify.probes.base import Finding, Probe, Subject
+from skeverywhere._verify.probes.base import Breaches, Finding, Probe, Subject
 from skeverywhere._verify.references import Distance, Reference, reference_of
+from skeverywhere._verify.response import Response
 from skeverywhere._verify.search import Evaluate
 
 
@@ -66,6 +67,20 @@ class Residual(Probe):
     def prove(self, subject: Subject) -> Attempt:
         scales = self.scales if self.is_relative else None
         return self.reference.prove(subject, Distance(self.weights, self.link, self.limit, scales))
+
+    def statement(self, response: Response) -> str:
+        limit = f"{100 * self.limit:.12g}%" if self.is_relative else f"{self.limit:.12g}"
+        limit = "the least possible distance" if math.isnan(self.limit) else limit
+        quantity = self.about or "the prediction"
+        return f"{quantity} stays within {limit} of the given function's value"
+
+    def breaches(self, evaluate: Evaluate, points: np.ndarray, values: np.ndarray) -> Breaches:
+        wanted = Evaluations(self._function, self.domain, math.inf, np.random.default_rng(0))(
+            points
+        )
+        errors = abs(self.link.predictions(evaluate(points) @ self.weights) - wanted)
+        excess = errors - self.limit * self.scales(wanted)
+        return Breaches(np.where(excess > 16 * EPS * abs(wanted), excess, 0.0), points[:, None])
 
     def examine(
         self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator

@@ -8,9 +8,10 @@ import numpy as np
 from skeverywhere._core.verdict import Reach
 from skeverywhere._forms.claim import Attempt, Claim, Indifference
 from skeverywhere._table.domain import Domain
-from skeverywhere._verify.probes.base import Finding, LinearProbe, Subject
+from skeverywhere._table.values import column_words
+from skeverywhere._verify.probes.base import Breaches, Finding, LinearProbe, Subject, worst_copies
 from skeverywhere._verify.probes.derivative import LIGHT_SEARCH, told_apart
-from skeverywhere._verify.response import Quantity
+from skeverywhere._verify.response import Quantity, Response
 from skeverywhere._verify.search import ROUNDING, Evaluate, search
 
 CHANGE = Claim(np.ones(1), None, 0, math.inf)  # What the search maximises.
@@ -25,6 +26,7 @@ class Swap(LinearProbe):
         self, domain: Domain, quantity: Quantity, noun: str, axes: tuple[int, ...], limit: float
     ) -> None:
         self.domain, self.weights, self.axes, self.limit = domain, quantity.weights, axes, limit
+        self.varied = axes
         self._name = f"{noun} {quantity.detail}".strip()
 
     def prove(self, subject: Subject) -> Attempt:
@@ -83,6 +85,15 @@ class Swap(LinearProbe):
                 return finding
         left = (min(budget, LIGHT_SEARCH) if attempt.proved else budget) - 2 * n_evaluations
         return worst_of(np.concatenate([pairs, self.search(evaluate, left * 9 // 10, rng)]))
+
+    def statement(self, response: Response) -> str:
+        columns = " and ".join(column_words(self.domain.keys[j]) for j in self.axes)
+        moves = f"moves the {self._name} by at most {self.limit:.12g}"
+        return f"changing only {columns} {moves if self.limit else f'never moves the {self._name}'}"
+
+    def breaches(self, evaluate: Evaluate, points: np.ndarray, values: np.ndarray) -> Breaches:
+        copies, rises, rounding = self._copies(evaluate, points, values)
+        return worst_copies(points, copies, abs(rises) - self.limit, rounding)
 
     def _pairs(self, points: np.ndarray) -> np.ndarray:
         n_axes = len(self.domain.axes)

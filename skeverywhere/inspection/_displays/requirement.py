@@ -1,11 +1,15 @@
 """The model's curve through the rows that refute a requirement, or where it binds."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from skeverywhere._estimators.unwrap import innermost
+from skeverywhere._readers.steps import transformed
 from skeverywhere._table.domain import Domain
+from skeverywhere._verify.breaches import survey, within
+from skeverywhere._verify.probes.base import Probe
 from skeverywhere.box import Box
 from skeverywhere.inspection._displays.base import (
     ABOVE,
@@ -15,6 +19,7 @@ from skeverywhere.inspection._displays.base import (
     short_label,
     steady,
 )
+from skeverywhere.inspection.real_rows import completed, points_of, some_inside
 from skeverywhere.inspection.wording import described
 from skeverywhere.requirements import Bounded, Requirement
 from skeverywhere.verification import Outputs, outputs_of, verify
@@ -22,7 +27,7 @@ from skeverywhere.verification import Outputs, outputs_of, verify
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_CURVES = 10
+MOST_CURVES, MOST_COLUMNS = 10, 100
 GRID_SIZE = 400
 
 
@@ -49,6 +54,8 @@ class RequirementDisplay(Display):
         Heights to draw guide lines at.
     title : str, default=""
         The requirement and its verdict, to stand over the legend.
+    missing_at : float, default=None
+        The place beyond `grid` of the marks that have no value of the column.
 
     Attributes
     ----------
@@ -74,6 +81,8 @@ class RequirementDisplay(Display):
     ('bmi', 2)
     """
 
+    missing_at: float | None = None
+
     def __init__(
         self,
         grid: np.ndarray,
@@ -86,6 +95,7 @@ class RequirementDisplay(Display):
         categories: tuple[Any, ...] | None = None,
         limits: tuple[float, ...] = (),
         title: str = "",
+        missing_at: float | None = None,
     ) -> None:
         self.grid = grid
         self.curves = curves
@@ -96,6 +106,7 @@ class RequirementDisplay(Display):
         self.categories = categories
         self.limits = limits
         self.title = title
+        self.missing_at = missing_at
 
     @classmethod
     def from_estimator(
@@ -104,6 +115,7 @@ class RequirementDisplay(Display):
         constraint: Requirement | str,
         domain: Box | None = None,
         *,
+        X: Any = None,
         column: Any = None,
         max_evaluations: int | None = None,
         random_state: Any = 0,
@@ -112,7 +124,8 @@ class RequirementDisplay(Display):
         """Verify a requirement, and plot the outcome.
 
         Without a refutation, it draws the ten binding points with the largest multipliers.
-        Without those either, it draws the model through the middle of the domain.
+        Without those either, it draws the model through five rows of `X`, or else through the
+        middle of the domain.
 
         Parameters
         ----------
@@ -121,9 +134,12 @@ class RequirementDisplay(Display):
         constraint : requirement or str
             As in :func:`verify`, or the name of one among the estimator's `constraints`. A name
             is drawn in the columns that the last step of a Pipeline receives.
+        X : array-like or DataFrame of shape (n_samples, n_features), default=None
+            Real rows. A refutation is drawn through the one that it affects most, as in
+            :func:`~skeverywhere.audit`. They also complete the domain, as they do there.
         column : str or int, default=None
-            For :class:`Bounded` and :class:`Approximates`, the column to draw along. None takes
-            the first that varies.
+            The column to draw along, where the requirement names none or several. None takes the
+            first that varies, or with `X` the one between whose ends the model moves most.
         max_evaluations, random_state
             As in :func:`verify`.
         ax : matplotlib.axes.Axes, default=None
@@ -137,8 +153,10 @@ class RequirementDisplay(Display):
         cls._pyplot()
         result, verdict = None, None
         if isinstance(constraint, str):
-            estimator = innermost(estimator)[1]
+            steps, estimator = innermost(estimator)
+            X = X if X is None else transformed(steps, X)
         requirement = _named(estimator, constraint) if isinstance(constraint, str) else constraint
+        domain = domain if X is None else completed(estimator, domain, X)
         outputs = outputs_of(estimator, requirement, domain)
         if isinstance(constraint, str):
             result = estimator.constraints_[constraint]
@@ -153,14 +171,23 @@ class RequirementDisplay(Display):
                 max_evaluations=max_evaluations,
                 random_state=random_state,
             )
-        j = _axis(requirement, outputs.domain, column)
+        probes = [] if requirement._is_record else requirement._probes(*outputs[:2])
         if verdict.status == "refuted":
             points, multipliers = outputs.domain.points(verdict.rows), None
+            if X is not None:
+                found = survey(probes, outputs.evaluate, points_of(outputs.domain, X), points)
+                points = points if found.stencil is None else found.stencil
         else:
             points, multipliers = _binding(outputs.domain, result)
+        bases = points
+        if not len(points) and X is not None:
+            bases = some_inside(outputs.domain, points_of(outputs.domain, X))
+        among = 1 if X is None else MOST_COLUMNS
+        j = axis_to_draw(requirement, probes, outputs, bases, column, among)
+        display = cls._through(requirement, outputs, j, bases, points, multipliers)
         name = f"{constraint}: " if isinstance(constraint, str) else ""
-        title = f"{name}{described(requirement)}, {verdict.status}"
-        return cls._through(requirement, outputs, j, points, multipliers, title).plot(ax)
+        display.title = f"{name}{described(requirement)}, {verdict.status}"
+        return display.plot(ax)
 
     @classmethod
     def _through(
@@ -168,35 +195,33 @@ class RequirementDisplay(Display):
         requirement: Requirement,
         outputs: Outputs,
         j: int,
+        bases: np.ndarray,
         points: np.ndarray,
         multipliers: np.ndarray | None,
-        title: str,
     ) -> Self:
+        """Return the curves along a column through `bases`, with `points` marked, undrawn."""
         domain, axis = outputs.domain, outputs.domain.axes[j]
-        if np.isnan(points[:, j]).any():
-            raise ValueError(f"A row to mark has no value of {axis.key!r}. Pass another column=.")
-        grid = np.union1d(axis.levels or np.linspace(axis.low, axis.high, GRID_SIZE), points[:, j])
-        bases = points[:1] if multipliers is None else points
-        if not len(bases):
-            bases = domain.at(np.full((1, len(domain.axes)), 0.5))
-        lines = np.repeat(bases[:, None], len(grid), axis=1)
+        places, is_missing = points[:, j], np.isnan(points[:, j])
+        grid = np.linspace(axis.low, axis.high, GRID_SIZE)
+        grid = np.union1d(axis.levels or grid, places[~is_missing])
+        lines = np.repeat(_distinct(_or_middle(domain, bases), j)[:, None], len(grid), axis=1)
         lines[:, :, j] = grid
-        heights = _heights(requirement, outputs, lines.reshape(-1, len(domain.axes)))
-        heights = heights.reshape(len(bases), len(grid), -1)
-        line = np.arange(len(points)) % len(bases)
-        marked = heights[line, np.searchsorted(grid, points[:, j])]
+        heights = _heights(requirement, outputs, np.vstack([*lines, points]))
+        curves, marked = np.split(heights, [len(heights) - len(points)])
+        n_outputs = heights.shape[1]
+        missing_at = axis.high + ((axis.high - axis.low) / min(len(grid), 6) or 1.0)
         limits = requirement._range() if isinstance(requirement, Bounded) else ()
-        n_outputs = heights.shape[2]
+        places = np.where(is_missing, missing_at, places)
         return cls(
             grid,
-            heights.transpose(0, 2, 1).reshape(-1, len(grid)),
-            np.column_stack([np.repeat(points[:, j], n_outputs), marked.ravel()]),
+            curves.reshape(len(lines), len(grid), -1).transpose(0, 2, 1).reshape(-1, len(grid)),
+            np.column_stack([np.repeat(places, n_outputs), marked.ravel()]),
             multipliers=None if multipliers is None else np.repeat(multipliers, n_outputs),
             xlabel=axis.key if isinstance(axis.key, str) else f"Column {axis.key}",
             ylabel=_quantity(requirement, outputs),
             categories=axis.allowed or None,
             limits=tuple(filter(np.isfinite, limits)),
-            title=title,
+            missing_at=missing_at if is_missing.any() else None,
         )
 
     def plot(self, ax: "Axes | None" = None) -> Self:
@@ -228,6 +253,10 @@ class RequirementDisplay(Display):
         entries.update(dict.fromkeys(guides[:1], "bound"))
         if self.categories is not None and len(self.categories) == len(self.grid) <= 30:
             ax.set_xticks(self.grid, [short_label(c, 6) for c in self.categories], **PLAIN_TEXT)
+        if self.missing_at is not None:
+            ax.set_xticks([self.missing_at], ["missing"], minor=True)
+            ax.xaxis.remove_overlapping_locs = False
+            ax.tick_params("x", which="minor", pad=14)
         ax.set_xlabel(self.xlabel, **PLAIN_TEXT)
         ax.set_ylabel(self.ylabel, **PLAIN_TEXT)
         if self.multipliers is not None:  # A counterexample must stay in sight, however small.
@@ -244,12 +273,35 @@ def _named(estimator: Any, name: str) -> Requirement:
     return constraints[name]
 
 
-def _axis(requirement: Requirement, domain: Domain, column: Any) -> int:
-    if hasattr(requirement, "column"):
-        if column is not None:
+def _or_middle(domain: Domain, bases: np.ndarray) -> np.ndarray:
+    return bases if len(bases) else domain.at(np.full((1, len(domain.axes)), 0.5))
+
+
+def _distinct(points: np.ndarray, j: int) -> np.ndarray:
+    """Keep one of the points that differ in column j alone."""
+    return np.array(list({np.delete(point, j).tobytes(): point for point in points}.values()))
+
+
+def axis_to_draw(
+    requirement: Requirement,
+    probes: Sequence[Probe],
+    outputs: Outputs,
+    bases: np.ndarray,
+    column: Any = None,
+    among: int = MOST_COLUMNS,
+) -> int:
+    """Choose the column to draw along: of the first few, the one that moves the model most."""
+    domain = outputs.domain
+    own = list(probes[0].varied) if probes else []
+    if column is not None:
+        if own and domain.axis(column) not in own:
             raise ValueError(f"column is for Bounded. {requirement!r} is drawn along its own.")
-        return domain.axis(requirement.column)
-    return int(np.argmax(domain.high > domain.low)) if column is None else domain.axis(column)
+        return domain.axis(column)
+    choices = (own or np.flatnonzero(domain.high > domain.low).tolist() or [0])[:among]
+    ends = np.tile(_or_middle(domain, bases)[0], (2, len(choices), 1))
+    ends[:, range(len(choices)), choices] = domain.low[choices], domain.high[choices]
+    low, high = np.split(_heights(requirement, outputs, np.concatenate(ends)), 2)
+    return choices[abs(high - low).max(axis=1).argmax()]
 
 
 def _binding(domain: Domain, result: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -258,7 +310,7 @@ def _binding(domain: Domain, result: Any) -> tuple[np.ndarray, np.ndarray]:
         return np.empty((0, len(domain.axes))), np.empty(0)
     points, multipliers = domain.points(result.points_), np.asarray(result.dual_coef_)
     # The domain to draw may be narrower than that of the fit.
-    inside = np.all([a.contains(x) for a, x in zip(domain.axes, points.T, strict=True)], axis=0)
+    inside = within(domain, points)
     order = np.argsort(-multipliers, kind="stable")
     order = order[(inside & (multipliers > 0))[order]][:MOST_CURVES]
     return points[order], multipliers[order]
