@@ -94,6 +94,10 @@ class Form(ABC):
         """Return how far `outputs` may be from another sound way to compute them."""
         return 1e-9 * float(abs(self.outputs(inputs)).max())
 
+    def edges(self) -> dict[int, np.ndarray]:
+        """Return, for each input in which it jumps, the last number before each jump."""
+        return {}
+
     def extends(self, claim: Claim, scope: Scope, *, along: bool) -> bool:
         """Say whether a claim that is proved holds whatever the other columns hold.
 

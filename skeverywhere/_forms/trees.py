@@ -1,12 +1,13 @@
 """Sums of decision trees."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from skeverywhere._core.digits import EPS
 from skeverywhere._forms.base import Form, Scope
 from skeverywhere._forms.claim import Attempt, Claim, Readout
 from skeverywhere._forms.signs import Trend, follows
@@ -48,12 +49,29 @@ class TreeEnsemble(Form):
     trees: list[Tree]
     n_inputs: int
     n_outputs: int
+    eps: float = EPS  # Of the precision in which the model adds up its leaves.
+    # By input, the first and the last of the numbers that are taken for a missing value.
+    blanks: Mapping[int, tuple[float, float]] = field(default_factory=dict)
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
-        outputs = np.zeros((len(inputs), self.n_outputs))
+        inputs, outputs = inputs.astype(np.float64), np.zeros((len(inputs), self.n_outputs))
+        for i, (low, high) in self.blanks.items():
+            inputs[(low <= inputs[:, i]) & (inputs[:, i] <= high), i] = np.nan
         for tree in self.trees:
             outputs[:, tree.output] += tree.outputs(inputs)
         return outputs
+
+    def rounding(self, inputs: np.ndarray) -> float:
+        size = sum(abs(tree.value[tree.feature == LEAF]).max() for tree in self.trees)
+        return (len(self.trees) + 8) * self.eps * float(size)
+
+    def edges(self) -> dict[int, np.ndarray]:
+        feature = np.concatenate([[LEAF], *(tree.feature for tree in self.trees)])
+        threshold = np.concatenate([[0.0], *(tree.threshold for tree in self.trees)])
+        edges = {i: np.unique(threshold[feature == i]) for i in np.unique(feature)[1:].tolist()}
+        for i in edges.keys() & self.blanks.keys():
+            edges[i] = np.r_[edges[i], np.nextafter(self.blanks[i][0], -np.inf), self.blanks[i][1]]
+        return edges
 
     def _prove(self, claim: Claim, scope: Scope) -> Attempt:
         if trees_follow(self._trend, scope.readout, claim):
@@ -79,8 +97,9 @@ class TreeEnsemble(Form):
                     tree.right[node],
                     (tree.output, tree.feature[node]),
                 )
-                rises[at] |= node in tree.categories or most[right] > least[left]
-                falls[at] |= node in tree.categories or least[right] < most[left]
+                has_no_order = node in tree.categories or at[1] in self.blanks
+                rises[at] |= has_no_order or most[right] > least[left]
+                falls[at] |= has_no_order or least[right] < most[left]
                 least[node], most[node] = (
                     min(least[left], least[right]),
                     max(most[left], most[right]),
