@@ -1,25 +1,29 @@
 """Checks a requirement on a whole domain, for any fitted estimator."""
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_count, check_number
-from skeverywhere._core.link import IDENTITY
+from skeverywhere._core.link import IDENTITY, RoundedLink
 from skeverywhere._core.verdict import Verdict
-from skeverywhere._estimators.unwrap import innermost, is_constrained, unwrap
+from skeverywhere._estimators.unwrap import innermost, is_constrained, read_through, unwrap
 from skeverywhere._forms.base import Unread
+from skeverywhere._readers.agreement import agrees
 from skeverywhere._readers.categories import with_sets
-from skeverywhere._readers.registry import BLACK_BOX, form_of
+from skeverywhere._readers.registry import Reading
+from skeverywhere._readers.steps import transformed
 from skeverywhere._table.domain import Domain
 from skeverywhere._verify.judge import judge
 from skeverywhere._verify.probes.base import Subject
 from skeverywhere._verify.progress import progress_bar
-from skeverywhere._verify.prover import Prover
+from skeverywhere._verify.prover import MISREAD, N_CHECKS, Prover
 from skeverywhere._verify.response import Response
 from skeverywhere._verify.search import Enclose, Evaluate
 from skeverywhere.box import Box
@@ -30,7 +34,7 @@ __all__ = ["verify"]
 MAX_EVALUATIONS = 50_000
 MAX_CELLS = 10_000_000  # Rows times columns, which limits the search on a wide table.
 TINY = float(np.finfo(np.float64).tiny)
-PROBABILITIES = "A bound on a probability is proved for two classes only."
+PROBABILITIES = "A bound on a probability is proved only for a forest, or for two classes' logit."
 
 
 def verify(
@@ -44,9 +48,13 @@ def verify(
 ) -> Verdict:
     """Prove a requirement on a whole domain, or search for rows that refute it.
 
-    f is a regressor's `predict`, or its log for our own with `loss="poisson"` or `"gamma"`. For a
-    classifier it is `decision_function`, or else the log of `predict_proba`. :class:`Bounded` is
-    on the prediction or the probability itself. A black box is never "proved".
+    A proof reads skeverywhere's estimators, scikit-learn's linear models, trees, forests, boosting
+    and perceptrons, LightGBM and XGBoost. Any other model is searched, and never "proved".
+
+    f is the prediction before any link: a regressor's `predict`, or its log under a log link. For a
+    classifier it is `decision_function` or the raw score. A tree or a forest has no link, so its f
+    is `predict_proba`; for a black box with nothing else, f is the log of that. :class:`Bounded` is
+    on the prediction or the probability itself.
 
     Parameters
     ----------
@@ -100,8 +108,8 @@ def verify(
         constraint._probes(outputs.domain, outputs.response),
         _subject(estimator, outputs),
     )
-    if not probes and not is_constrained(estimator):
-        reason = f"The domain leaves {constraint!r} nothing to compare. {BLACK_BOX}"
+    if not probes and isinstance(subject.form, Unread) and not is_constrained(estimator):
+        reason = f"The domain leaves {constraint!r} nothing to compare. {subject.form.reason}"
         return Verdict("searched", None, np.nan, 1, reason)
     with progress_bar(time_limit) as progress:
         subject.prover.scope.deadline, subject.prover.scope.progress = deadline, progress
@@ -117,21 +125,26 @@ class Outputs(NamedTuple):
     evaluate: Evaluate
     method: str  # Of the estimator, which gives them.
     enclose: Enclose | None = None
+    reading: Reading | None = None  # Of another library's model, in terms of these outputs.
 
 
 def _subject(estimator: Any, outputs: Outputs) -> Subject:
-    steps, model = innermost(estimator)
-    if is_constrained(estimator):
+    steps, domain, evaluate = innermost(estimator)[0], outputs.domain, outputs.evaluate
+    if outputs.reading is None:
         result = unwrap(estimator).result
-        model, prover = result.function, result.encoder.prover(outputs.domain, steps)
-    else:  # The steps matter only if the model behind them can be read.
-        form = form_of(model)
-        prover = Prover(outputs.domain, form.reason if isinstance(form, Unread) else steps)
-    if is_constrained(estimator) and outputs.method == "predict_proba":
-        form = Unread(PROBABILITIES)
-    else:
-        form = prover.confirmed(prover.form(model), outputs.evaluate)
-    return Subject(outputs.evaluate, form, prover, outputs.enclose)
+        prover = result.encoder.prover(domain, steps)
+        form = prover.form(result.function)
+        form = Unread(PROBABILITIES) if outputs.method == "predict_proba" else form
+        return Subject(evaluate, prover.confirmed(form, evaluate), prover, outputs.enclose)
+    form = outputs.reading.form
+    # The steps matter only if the model behind them can be read.
+    steps = [*steps, *outputs.reading.steps]
+    prover = Prover(domain, form.reason if isinstance(form, Unread) else steps)
+    if isinstance(prover.readout, str):
+        form = Unread(prover.readout)
+    elif not agrees(form, domain, prover.readout, evaluate):
+        form = Unread(MISREAD)
+    return Subject(evaluate, form, prover, outputs.enclose)
 
 
 def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
@@ -143,11 +156,10 @@ def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
         )
     if isinstance(estimator, BaseEstimator):
         check_is_fitted(estimator)
-    domain, labels = _domain(estimator, box), _labels(estimator)
+    reading = None if is_constrained(estimator) else read_through(estimator)
+    domain, labels = _domain(estimator, box, reading), _labels(estimator)
     method = _method(estimator, requirement, labels)
-
-    def call(points: np.ndarray) -> np.ndarray:
-        return np.asarray(getattr(estimator, method)(domain.rows(points))).reshape(len(points), -1)
+    call = _on_points(getattr(estimator, method), domain)
 
     def before_link(points: np.ndarray) -> np.ndarray:
         _, result, rows = unwrap(estimator, domain.rows(points))
@@ -164,14 +176,21 @@ def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
     if first.dtype.kind not in "biuf":
         raise TypeError(f"{method} must return numbers; got dtype {first.dtype}.")
     response = Response(first.shape[1], IDENTITY, labels)
-    if method != "predict_proba" and is_constrained(estimator):
+    if method != "predict_proba" and reading is None:
         task = unwrap(estimator).result.task
         evaluate = call if task.link.is_identity else before_link
         return Outputs(domain, Response.of(task), evaluate, method)
+    if reading is not None:
+        found = _as_read(estimator, requirement, Outputs(domain, response, call, method), reading)
+        if not isinstance(found, Unread):
+            return found
+        reading = Reading(found, None)
     if method != "predict_proba":
-        return Outputs(domain, response._replace(score="decision function"), call, method)
+        response = response._replace(score="decision function")
+        return Outputs(domain, response, call, method, None, reading)
     if requirement._is_linked:
-        return Outputs(domain, response._replace(are_probabilities=True), call, method)
+        response = response._replace(are_probabilities=True)
+        return Outputs(domain, response, call, method, None, reading)
     # Probabilities are rounded absolutely, so the log of a small one is known only roughly.
     error_bound = 64 * float(np.finfo(first.dtype if first.dtype.kind == "f" else float).eps)
 
@@ -179,7 +198,45 @@ def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
         lowest = np.exp(logs) - error_bound
         return np.where(lowest > 0, _log(lowest), -1e100), _log(np.exp(logs) + error_bound)
 
-    return Outputs(domain, response, lambda points: _log(call(points)), method, enclose)
+    return Outputs(domain, response, lambda points: _log(call(points)), method, enclose, reading)
+
+
+def _as_read(
+    estimator: Any, requirement: Requirement, plain: Outputs, reading: Reading
+) -> Outputs | Unread:
+    """Return the outputs of a reading's form, or why the requirement is not about those."""
+    domain, (_, _, labels, *_), link = plain.domain, plain.response, reading.link
+    steps = innermost(estimator)[0]
+    if reading.on_sparse and sparse.issparse(transformed(steps, domain.rows(domain.low[None]))):
+        reading = reading._replace(form=reading.on_sparse())
+    if reading.are_probabilities:
+        response = plain.response._replace(score="probability", are_probabilities=True)
+        return plain._replace(response=response, reading=reading)
+    unread = reading.form if isinstance(reading.form, Unread) else Unread(PROBABILITIES)
+    if link is None and (requirement._is_linked or not labels):
+        return unread
+    if link is not None and link.is_identity:
+        return plain._replace(reading=reading)
+    if (scores := reading.scores) is not None:
+        evaluate = _on_points(lambda X: scores(transformed(steps, X)), domain)
+    elif hasattr(estimator, "decision_function"):
+        evaluate = _on_points(estimator.decision_function, domain)
+    else:
+        return unread
+    points = domain.at(np.random.default_rng(0).random((N_CHECKS, len(domain.axes))))
+    outputs = evaluate(points)
+    response = Response(outputs.shape[1], IDENTITY, labels, "decision function")
+    if link is not None:
+        method = estimator.predict_proba if labels else estimator.predict
+        predictions = _on_points(method, domain)(points)[:, -outputs.shape[1] :]
+        if not np.allclose(link.predictions(outputs), predictions, rtol=1e-5, atol=1e-30):
+            return Unread(MISREAD)
+        response = Response(outputs.shape[1], RoundedLink(link, predictions.dtype), labels)
+    return Outputs(domain, response, evaluate, plain.method, None, reading)
+
+
+def _on_points(method: Callable[[Any], Any], domain: Domain) -> Evaluate:
+    return lambda points: np.asarray(method(domain.rows(points))).reshape(len(points), -1)
 
 
 def _log(probabilities: np.ndarray) -> np.ndarray:
@@ -213,9 +270,9 @@ def _method(estimator: Any, requirement: Requirement, labels: list[Any]) -> str:
     )
 
 
-def _domain(estimator: Any, box: Box | None) -> Domain:
+def _domain(estimator: Any, box: Box | None, reading: Reading | None = None) -> Domain:
     domain = _laid_out(estimator, box)
-    own = unwrap(estimator).result.encoder.steps if is_constrained(estimator) else []
+    own = unwrap(estimator).result.encoder.steps if reading is None else reading.steps
     return with_sets([*innermost(estimator)[0], *own], domain)
 
 

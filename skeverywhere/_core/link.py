@@ -77,6 +77,32 @@ class LogitLink(Link):
         return _moved(float(self.outputs(limit * (1 + inwards * margin))), inwards)
 
 
+class RoundedLink(Link):
+    """A link as another library computes it: in its own precision, and 1 − p by subtraction."""
+
+    is_identity = False
+
+    def __init__(self, link: Link, dtype: np.dtype) -> None:
+        self._link, self._dtype = link, dtype
+        self.name, self.output, self.unit = link.name, link.output, link.unit
+
+    def predictions(self, outputs: ArrayLike) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return self._link.predictions(outputs).astype(self._dtype).astype(np.float64)
+
+    def outputs(self, predictions: ArrayLike) -> np.ndarray:
+        return self._link.outputs(predictions)
+
+    def slope(self, output: float) -> float:
+        return self._link.slope(output)
+
+    def inner(self, limit: float, inwards: int) -> float:
+        if math.isfinite(self._link.outputs(limit)):
+            size = 1.0 if self._link is LOGIT else limit
+            limit += inwards * 4 * float(np.finfo(self._dtype).eps) * size
+        return self._link.inner(limit, inwards)
+
+
 def _moved(output: float, inwards: int) -> float:
     return output + inwards * 16 * EPS * (1 + abs(output)) if math.isfinite(output) else output
 

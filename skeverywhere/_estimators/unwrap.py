@@ -17,7 +17,9 @@ from skeverywhere._core.rows import Table
 from skeverywhere._estimators.base import BasePointwiseConstrained
 from skeverywhere._fitting.result import Result
 from skeverywhere._fitting.spec import Transformer
+from skeverywhere._readers.registry import Reading, black_box, package_of, reading_of
 
+METHODS = {"predict", "predict_proba", "decision_function"}
 ONE_PER_TARGET = (MultiOutputRegressor, MultiOutputClassifier, RegressorChain, ClassifierChain)
 
 
@@ -29,19 +31,30 @@ class Fit(NamedTuple):
     X: Table
 
 
+def layers(estimator: BaseEstimator) -> list[BaseEstimator]:
+    """Return the wrappers on the way in, and last the innermost estimator."""
+    if isinstance(estimator, FrozenEstimator):
+        return [estimator, *layers(estimator.estimator)]
+    if isinstance(estimator, Pipeline):
+        return [estimator, *layers(estimator.steps[-1][1])]
+    if hasattr(estimator, "best_estimator_"):
+        return [estimator, *layers(estimator.best_estimator_)]
+    return [estimator]
+
+
 def innermost(estimator: BaseEstimator) -> tuple[list[Transformer], BaseEstimator]:
     """Return the transformers on the way in, and the innermost estimator."""
-    transformers = []
-    while True:
-        if isinstance(estimator, FrozenEstimator):
-            estimator = estimator.estimator
-        elif isinstance(estimator, Pipeline):
-            *head, estimator = (step for _, step in estimator.steps)
-            transformers += [step for step in head if hasattr(step, "transform")]
-        elif hasattr(estimator, "best_estimator_"):
-            estimator = estimator.best_estimator_
-        else:
-            return transformers, estimator
+    *wrappers, inner = layers(estimator)
+    steps = (step for each in wrappers if isinstance(each, Pipeline) for _, step in each.steps[:-1])
+    return [step for step in steps if hasattr(step, "transform")], inner
+
+
+def read_through(estimator: BaseEstimator) -> Reading:
+    """Read the innermost model, unless something on the way in may predict in its own way."""
+    *wrappers, inner = every = layers(estimator)
+    strangers = [each for each in wrappers if package_of(each) != "sklearn"]
+    strangers += [each for each in every if METHODS & getattr(each, "__dict__", {}).keys()]
+    return black_box(strangers[0]) if strangers else reading_of(inner)
 
 
 def is_constrained(estimator: BaseEstimator) -> bool:

@@ -25,7 +25,8 @@ from sklearn.preprocessing import (
 from sklearn.utils import _safe_indexing
 
 from skeverywhere._core.digits import EPS
-from skeverywhere._readers.trial_rows import TO_HIGH, TO_MISSING, TrialRows
+from skeverywhere._readers.coding import Coding
+from skeverywhere._readers.trial_rows import N_CHECKS, TO_HIGH, TO_MISSING, TrialRows
 from skeverywhere._table.clamping import Clamping
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import expendable
@@ -118,6 +119,16 @@ class Walk:
         self.add_literal(values)
         return transformed([step], X)
 
+    def coding(self, step: Coding, X: Any) -> Any:
+        if step.discrete:
+            self.check_discrete("the model", values := numbers(X)[:, step.discrete])
+            self.add_literal(values)
+        inputs = step.transform(X)
+        if np.isnan(inputs[-N_CHECKS:]).any() or np.isnan(inputs[0]).any():
+            fault = "takes a value of the domain for a missing one"
+            raise UnreadableError("the model", fault, "a domain of the labels that training saw")
+        return inputs
+
     def imputer(self, step: SimpleImputer, X: Any) -> Any:
         if not is_missing(step.missing_values):
             fault = f"replaces the value {step.missing_values!r}"
@@ -162,6 +173,7 @@ _READERS: dict[type, Callable[[Walk, Any, Any], Any]] = {
     MaxAbsScaler: Walk.scaler,
     RobustScaler: Walk.scaler,
     **dict.fromkeys(ENCODERS, Walk.encoder),
+    Coding: Walk.coding,
     SimpleImputer: Walk.imputer,
     FunctionTransformer: Walk.function,
 }

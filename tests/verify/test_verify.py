@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import SVC, SVR, LinearSVC
 
 from skeverywhere import Monotonic, PointwiseConstrainedClassifier, Shift
 from skeverywhere.box import Box
@@ -45,23 +45,23 @@ def test_a_linear_model_has_its_own_slopes_and_corners():
     a, b, _ = model.coef_
     lowest = model.intercept_ + model.coef_.clip(max=0).sum()
     for requirement, status, worst in [
-        (Increasing(0), "searched", a),
+        (Increasing(0), "proved", a),
         (Increasing(1), "refuted", b),
         (Decreasing(0), "refuted", a),
         (Slope(0, a, a), "searched", a),
         (Slope(1, -9, b - 1e-6), "refuted", b),
-        (Convex(0), "searched", 0),
-        (Concave(1), "searched", 0),
+        (Convex(0), "proved", 0),
+        (Concave(1), "proved", 0),
         (Bounded(0), "refuted", lowest),
-        (Bounded(-5, 50), "searched", lowest),
+        (Bounded(-5, 50), "proved", lowest),
     ]:
         verdict = quick(model, requirement)
         assert (verdict.status, verdict.worst) == (status, pytest.approx(worst, abs=1e-7))
-        assert (verdict.rows is None) == (status == "searched")
+        assert (verdict.rows is None) == (status != "refuted")
 
 
 def test_a_black_box_is_never_proved():
-    verdict = quick(Ridge().fit(X, y), Increasing(0), Box({0: (1, 1), 1: (0, 1), 2: (0, 1)}))
+    verdict = quick(SVR().fit(X, y), Increasing(0), Box({0: (1, 1), 1: (0, 1), 2: (0, 1)}))
     assert verdict.status == "searched"
     assert "black box" in verdict.reason
 
@@ -72,7 +72,7 @@ def test_lightgbm_takes_the_rows_and_fails_only_without_its_own_constraint(kind)
     free = kind(**options).fit(FRAME, y > 0.5)
     held = kind(monotone_constraints=[1, 0, 0, 0, 0], **options).fit(FRAME, y > 0.5)
     box = Box.from_rows(FRAME)
-    assert quick(held, Increasing("work hours"), box).status == "searched"
+    assert quick(held, Increasing("work hours"), box).status == "proved"
     rows = quick(free, Increasing("work hours"), box).rows
     assert box.contains(rows).all()
     assert (rows.nunique(dropna=False) == [2, 1, 1, 1, 1]).all()
@@ -88,7 +88,7 @@ def test_a_searched_pipeline_takes_strings_and_missing_values(blank):
         (OneHotEncoder(), ["job", "size", "owner"]), (SimpleImputer(), ["work hours"])
     )
     model = GridSearchCV(make_pipeline(encoder, Ridge()), {"ridge__alpha": [1]}, cv=2).fit(frame, y)
-    assert quick(model, Decreasing("size"), Box.from_rows(frame)).status == "searched"
+    assert quick(model, Decreasing("size"), Box.from_rows(frame)).status == "proved"
     verdict = quick(model, Increasing("size"), Box.from_rows(frame))
     assert verdict.worst == pytest.approx(np.diff(model.predict(verdict.rows))[0])
     assert "between 'S' and 'M'" in verdict.reason or "between 'M' and 'L'" in verdict.reason
@@ -121,10 +121,12 @@ def test_probabilities_that_round_to_zero_or_one_refute_nothing():
     assert quick(Steep(), Slope(0, upper=79)).status == "refuted"
 
 
-@pytest.mark.parametrize("model", [LogisticRegression(), GaussianNB()])
-def test_three_classes(model):
+@pytest.mark.parametrize(
+    ("model", "status"), [(LogisticRegression(), "proved"), (GaussianNB(), "searched")]
+)
+def test_three_classes(model, status):
     model.fit(X, np.digitize(y, [0, 1]))
-    assert quick(model, Increasing(0, label=2)).status == "searched"
+    assert quick(model, Increasing(0, label=2)).status == status
     assert quick(model, Increasing(0, label=1)).status == "refuted"
     verdict = quick(model, Bounded(upper=0.5, label=1))
     assert verdict.worst == pytest.approx(model.predict_proba(verdict.rows)[0, 1])
@@ -145,7 +147,7 @@ def test_every_target_is_checked():
 def test_the_fitted_domain_is_the_default_unless_a_transformer_comes_first():
     model = Ridge().fit(X, y)
     model.domain_ = Box.from_rows(X)
-    assert quick(make_pipeline(model), Bounded(-2), None).status == "searched"
+    assert quick(make_pipeline(model), Bounded(-2), None).status == "proved"
     assert quick(model, Bounded(-2), Box({1: (0, 9)})).rows[0, 1] == 9
     with pytest.raises(ValueError, match="columns that its transformers make"):
         verify(make_pipeline(StandardScaler().fit(X), model), Bounded(0))
