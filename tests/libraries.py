@@ -103,6 +103,7 @@ TREES = {
     "lightgbm of three": (light(lgb.LGBMClassifier), MIXED, THREE),
     "lightgbm sigmoid": (light(lgb.LGBMClassifier, sigmoid=2.0), PLAIN, TWO),
     "lightgbm poisson": (light(objective="poisson"), GAPS, COUNTS),
+    "lightgbm zero": (light(zero_as_missing=True), GAPS, TARGET),
     "lightgbm no missing": (light(use_missing=False), GAPS, TARGET),
     "lightgbm stopped": (light(n_estimators=20), PLAIN, TARGET, stopping(lgb)),
     "lightgbm dart": (light(boosting_type="dart", skip_drop=0.0), GAPS, TARGET),
@@ -119,6 +120,8 @@ TREES = {
     "xgboost of three": (extreme(xgb.XGBClassifier), GAPS, THREE),
     "xgboost vectors": (extreme(multi_strategy="multi_output_tree"), GAPS, BOTH),
     "xgboost poisson": (extreme(objective="count:poisson"), GAPS, COUNTS),
+    "xgboost zero": (extreme(missing=0, enable_categorical=True), MIXED, TARGET),
+    "xgboost sparse": (encoded(extreme(), sparse_threshold=1.0), TEXT, TARGET),
     "xgboost stopped": (
         extreme(n_estimators=20, early_stopping_rounds=2),
         *(PLAIN, TARGET, stopping(xgb)),

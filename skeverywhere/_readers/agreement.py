@@ -6,7 +6,6 @@ import numpy as np
 
 from skeverywhere._forms.base import Form
 from skeverywhere._forms.claim import CONSTANT, Readout
-from skeverywhere._forms.trees import LEAF, TreeEnsemble
 from skeverywhere._table.domain import Domain
 
 N_ROWS = 512
@@ -26,24 +25,14 @@ def agrees(
     found, expected = form.outputs(inputs), evaluate(points)
     if found.shape != expected.shape:
         return False
-    slack = form.rounding(inputs) + 64 * np.finfo(expected.dtype).eps * abs(expected).max()
-    return bool((abs(found - expected) <= slack).all())
-
-
-def _edges(form: Form) -> dict[int, np.ndarray]:
-    """Return the thresholds of each input."""
-    if not isinstance(form, TreeEnsemble):
-        return {}
-    features = np.concatenate([tree.feature for tree in form.trees])
-    thresholds = np.concatenate([tree.threshold for tree in form.trees])
-    return {i: thresholds[features == i] for i in set(features.tolist()) - {LEAF}}
+    return bool((abs(found - expected) <= form.rounding(inputs)).all())
 
 
 def telling_points(form: Form, domain: Domain, readout: Readout) -> np.ndarray:
     """Draw points with missing values, and with most numbers on either side of a form's edges."""
     rng = np.random.default_rng(0)
     points = domain.at(rng.random((N_ROWS, len(domain.axes))))
-    for i, edges in _edges(form).items():
+    for i, edges in form.edges().items():
         j, base, slope = readout.sources[i], readout.base[i], readout.slopes[i]
         if j == CONSTANT or not slope:
             continue

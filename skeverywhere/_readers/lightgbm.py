@@ -57,7 +57,15 @@ class Text(NamedTuple):
     def ensemble(self) -> TreeEnsemble:
         n_outputs, n_inputs = self.n_outputs, int(self.head["max_feature_idx"]) + 1
         trees = [_tree(each, t % n_outputs, self.n_averaged) for t, each in enumerate(self.trees)]
-        return TreeEnsemble(trees, n_inputs, n_outputs)
+        blanks = {
+            int(i): (-ZERO, ZERO)
+            for record in self.trees
+            for i in _field(record, "split_feature")[
+                _field(record, "decision_type") & (IS_CATEGORICAL | ZERO_IS_MISSING)
+                == ZERO_IS_MISSING
+            ]
+        }
+        return TreeEnsemble(trees, n_inputs, n_outputs, blanks=blanks)
 
 
 @reads("skeverywhere", "BoostedFunction")
@@ -91,8 +99,6 @@ def _model(model: Any) -> Reading:
     link = None if is_classifier and link is not LOGIT else link
     if any(record.get("is_linear") == "1" for record in text.trees):
         return Reading(Unread(LINEAR_LEAVES), link, scores)
-    if any((_field(record, "decision_type") & ZERO_IS_MISSING).any() for record in text.trees):
-        return Reading(Unread("zero_as_missing is not read"), link, scores)
     form = text.ensemble()
     coding = Coding(partial(_coded, booster.pandas_categorical), discrete_inputs(form.trees))
     return Reading(form, link, scores, (coding,))

@@ -52,14 +52,14 @@ def _model(model: Any) -> Reading:
     if learner["gradient_booster"]["name"] == "gblinear":
         return reading._replace(form=_line(learner, start, missing), steps=(Coding(_filled),))
 
-    if not np.isnan(missing):
-        return reading._replace(form=Unread(f"missing={missing} is not read"))
     form = _ensemble(model, learner, start, missing)
     labels = partial(_labels, _forest(learner))
     coding = Coding(partial(as_numbers, labels=labels), discrete_inputs(form.trees))
 
     def on_sparse() -> Form:
-        return Unread(TWO_BLANKS.format(missing))
+        if np.nan_to_num(missing):
+            return Unread(TWO_BLANKS.format(missing))
+        return _ensemble(model, learner, start, 0.0)
 
     return reading._replace(form=form, steps=(coding,), on_sparse=on_sparse)
 
@@ -103,7 +103,12 @@ def _ensemble(model: Any, learner: Record, start: np.ndarray, missing: float) ->
         name, places = _places(record, nodes)
         values = weight * _single(record[name])[places] * (shape.feature == LEAF)
         trees += [shape._replace(output=first + k, value=row) for k, row in enumerate(values)]
-    return TreeEnsemble(trees, int(learner["learner_model_param"]["num_feature"]), len(start))
+    n_inputs, blanks = int(learner["learner_model_param"]["num_feature"]), {}
+    if not np.isnan(missing):
+        low, high = _last_below(missing), last_that_rounds_to(_single(missing))
+        numbers = set(range(n_inputs)).difference(discrete_inputs(trees))
+        blanks = dict.fromkeys(numbers, (float(np.nextafter(low, np.inf)), float(high)))
+    return TreeEnsemble(trees, n_inputs, len(start), eps=EPS32, blanks=blanks)
 
 
 def _nodes(record: Record) -> np.ndarray:
