@@ -18,12 +18,11 @@ from skeverywhere._forms.additive_peaks import find_peaks
 from skeverywhere._forms.additive_tables import (
     Block,
     Tables,
-    Unsupported,
     linear_tables,
     spline_tables,
 )
 from skeverywhere._forms.base import Conditions, Form, Scope
-from skeverywhere._forms.claim import Attempt, Claim, Indifference
+from skeverywhere._forms.claim import Attempt, Claim, Indifference, Unsupported
 from skeverywhere._forms.spline_basis import CurveBasis
 from skeverywhere._forms.spline_features import SplineFeatures, row_products
 from skeverywhere._table.domain import Domain

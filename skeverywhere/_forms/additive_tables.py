@@ -8,14 +8,10 @@ import numpy as np
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._forms.additive_curves import Ball, Grid, at_values, on_interval
-from skeverywhere._forms.claim import CONSTANT, Claim, Readout
+from skeverywhere._forms.claim import CONSTANT, Claim, Readout, Unsupported
 from skeverywhere._forms.spline_basis import CurveBasis
 from skeverywhere._forms.spline_features import SplineFeatures, row_products
 from skeverywhere._table.domain import Domain
-
-
-class Unsupported(Exception):
-    """The model cannot be tabulated, for the reason given."""
 
 
 class Block(NamedTuple):

@@ -46,6 +46,7 @@ class Scope:
     memory: dict[Hashable, Any] = field(default_factory=dict)  # For what many forms share.
     # By `time.monotonic`. A fit has none, so that it is the same every time.
     deadline: float | None = None
+    sharpens: bool = True  # Whether to go on for the worst case itself, once a claim is settled.
 
     @property
     def is_late(self) -> bool:

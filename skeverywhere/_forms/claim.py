@@ -11,6 +11,10 @@ from skeverywhere._table.domain import Domain
 CONSTANT = -1  # The source of the inputs that no column moves.
 
 
+class Unsupported(Exception):
+    """A proof cannot be set up, for the reason given."""
+
+
 class Claim(NamedTuple):
     """At every point, the derivative of weights·f of this order along this axis is at most `limit`.
 

@@ -2,44 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._forms.base import Form, Scope
-from skeverywhere._forms.claim import Attempt, Claim, Readout
+from skeverywhere._forms.claim import Attempt, Claim, Indifference, Readout, Unsupported
+from skeverywhere._forms.decision.cells import Columns
+from skeverywhere._forms.decision.claims import Decision
+from skeverywhere._forms.decision.nodes import LEAF, Nodes, Tree
 from skeverywhere._forms.signs import Trend, follows
 
-LEAF = -1
-NOT_BUILT_IN = (
-    "boosted trees are proved only where the fit built it in; Increasing, Decreasing or Bounded "
-    "among the constraints would allow a proof"
-)
+__all__ = ["LEAF", "Tree", "TreeEnsemble", "trees_follow"]
 
-
-class Tree(NamedTuple):
-    """Arrays with an entry for each node. The root is first, and children follow their parent."""
-
-    output: int  # To which it adds.
-    feature: np.ndarray  # The input that a node splits, or LEAF.
-    threshold: np.ndarray  # A number up to it goes left.
-    categories: Mapping[int, list[int]]  # For a node that splits labels, those that go left.
-    missing_left: np.ndarray
-    left: np.ndarray
-    right: np.ndarray
-    value: np.ndarray  # Of a leaf.
-
-    def outputs(self, inputs: np.ndarray) -> np.ndarray:
-        rows, nodes = np.arange(len(inputs)), np.zeros(len(inputs), dtype=int)
-        while (inner := self.feature[nodes] != LEAF).any():
-            x = inputs[rows, self.feature[nodes]]
-            goes_left = np.where(np.isnan(x), self.missing_left[nodes], x <= self.threshold[nodes])
-            for node in self.categories.keys() & set(nodes.tolist()):
-                goes_left[nodes == node] = np.isin(x[nodes == node], self.categories[node])
-            nodes = np.where(inner, np.where(goes_left, self.left[nodes], self.right[nodes]), nodes)
-        return self.value[nodes]
+STEPS = "trees move in steps, and their second differences are only searched"
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,38 +49,74 @@ class TreeEnsemble(Form):
             edges[i] = np.r_[edges[i], np.nextafter(self.blanks[i][0], -np.inf), self.blanks[i][1]]
         return edges
 
+    def weighted(self, weights: np.ndarray) -> list[Tree]:
+        """Return trees that add up to weights·f."""
+        return [tree.times(weights[tree.output]) for tree in self.trees if weights[tree.output]]
+
     def _prove(self, claim: Claim, scope: Scope) -> Attempt:
-        if trees_follow(self._trend, scope.readout, claim):
-            return Attempt.success(scope.domain)
-        return Attempt.failure(scope.domain, NOT_BUILT_IN)
+        if self.extends(claim, scope, along=True):
+            return Attempt.success(scope.domain, 0.0)
+        if claim.order == 2:
+            return self._bend(claim, scope)
+        try:
+            decision = self._decision(claim.weights, scope)
+            if claim.axis is None:
+                return decision.value(claim.limit)
+            return decision.slope(claim.axis, claim.limit)
+        except Unsupported as error:
+            return Attempt.failure(scope.domain, str(error))
+
+    def prove_indifference(self, claim: Indifference, scope: Scope) -> Attempt:
+        try:
+            return self._decision(claim.weights, scope).indifference(claim.axes, claim.limit)
+        except Unsupported as error:
+            return Attempt.failure(scope.domain, str(error))
 
     def extends(self, claim: Claim, scope: Scope, *, along: bool) -> bool:
-        return trees_follow(self._trend, scope.readout, claim)
+        if not claim.survives_flattening:
+            return False
+        own = claim._replace(weights=np.ones(1))
+        return trees_follow(self._trend(claim.weights), scope.readout, own)
 
-    @cached_property
-    def _trend(self) -> Trend:
-        """How each output may move with each input.
+    def _bend(self, claim: Claim, scope: Scope) -> Attempt:
+        """On an interval, a jump in either direction bends both ways, at its foot and its top."""
+        assert claim.axis is not None
+        j, reason = claim.axis, ""
+        for sign in (1, -1):
+            rise = self.prove(Claim(sign * claim.weights + 0.0, j, 1, 0.0), scope)
+            reason = reason or ("" if rise.proved else STEPS)
+            if rise.refuted and scope.domain.axes[j].levels is None:
+                assert rise.witnesses is not None
+                wide, close = rise.witnesses[::2], rise.witnesses[1::2]
+                stencils = np.stack([wide[:, 0], close[:, int(sign < 0)], wide[:, 1]], axis=1)
+                stencils = stencils[(np.diff(stencils[:, :, j]) > 0).all(axis=1)]
+                return Attempt(False, wide[:, 0], STEPS, witnesses=stencils, refuted=True)
+        if reason or claim.limit < 0:
+            return Attempt.failure(scope.domain, STEPS)
+        return Attempt.success(scope.domain, 0.0)
+
+    def _decision(self, weights: np.ndarray, scope: Scope) -> Decision:
+        columns = Columns(scope.domain, [scope.readout], self.blanks)
+        return Decision(self._nodes(weights), self.eps, columns, scope)
+
+    def _nodes(self, weights: np.ndarray) -> Nodes:
+        """Return the nodes of weights·f. Only the last are kept, since a forest's are large."""
+        if vars(self).get("_last", [None])[0] != tuple(weights):
+            vars(self)["_last"] = tuple(weights), Nodes(self.weighted(weights))
+        return vars(self)["_last"][1]
+
+    def _trend(self, weights: np.ndarray) -> Trend:
+        """Return how weights·f may move with each input, in one row.
 
         Two rows that differ in one input part at a split on it, so it is enough to compare the
         leaves on the two sides of each split. A rounded sum never falls as its terms rise.
         """
-        rises, falls = np.zeros((2, self.n_outputs, self.n_inputs), dtype=bool)
-        for tree in self.trees:
-            least, most = tree.value.tolist(), tree.value.tolist()
-            for node in np.flatnonzero(tree.feature != LEAF)[::-1].tolist():
-                left, right, at = (
-                    tree.left[node],
-                    tree.right[node],
-                    (tree.output, tree.feature[node]),
-                )
-                has_no_order = node in tree.categories or at[1] in self.blanks
-                rises[at] |= has_no_order or most[right] > least[left]
-                falls[at] |= has_no_order or least[right] < most[left]
-                least[node], most[node] = (
-                    min(least[left], least[right]),
-                    max(most[left], most[right]),
-                )
-        return Trend(rises, falls)
+        nodes = self._nodes(weights)
+        inputs, trend = nodes.feature[nodes.splits], np.zeros((2, 1, self.n_inputs), dtype=bool)
+        has_no_order = nodes.has_categories[nodes.splits] | np.isin(inputs, list(self.blanks))
+        for moves, gains in zip(trend, nodes.steps(nodes.splits), strict=True):
+            moves[0, inputs[has_no_order | (gains > 0)]] = True
+        return Trend(*trend)
 
 
 def trees_follow(trend: Trend, readout: Readout, claim: Claim) -> bool:

@@ -55,6 +55,23 @@ class _End(LinearProbe):
     def examine(
         self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
     ) -> Finding:
+        if attempt.witnesses is None or not len(attempt.witnesses):
+            return self._searched(subject, attempt, budget, rng)
+        stencils = attempt.witnesses[: max(budget // 12, 1)]
+        values, spent = self.estimates(subject.evaluate, stencils), len(np.concatenate(stencils))
+        shown = self._at(Finding(spent, stencils=stencils), values.max())
+        for stencil, value in zip(stencils, values, strict=True) if attempt.refuted else ():
+            if failure := self._failure(shown, stencil, value, 0.0):
+                return failure
+        if attempt.proved:
+            return shown
+        found = self._searched(subject, attempt, budget - spent, rng)
+        worst = max(found, shown, key=lambda each: (each.is_failure, each.excess))
+        return worst._replace(n_evaluations=spent + found.n_evaluations)
+
+    def _searched(
+        self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
+    ) -> Finding:
         n_confirmed = min(N_CONFIRMED, max(budget // 100, 1))
         found = self._look(subject, attempt, max(budget - n_confirmed * (self.order + 1), 0), rng)
         finding = Finding(found.n_evaluations, stencils=found.stencils)
@@ -65,15 +82,21 @@ class _End(LinearProbe):
             stencil = found.stencils[k]
             value = self.estimates(subject.evaluate, stencil[None]).item()
             finding = finding._replace(n_evaluations=finding.n_evaluations + len(stencil))
-            worst = self._at(finding, value).worst
-            # The limit on the outputs may be a little stricter than what the user asked for.
-            if value - found.rounding[k] > self.limit and self.side * (worst - self._stated) > 0:
-                shown, bound = told_apart(worst, self._stated)
-                words = self._words(stencil, shown, f"{('below', 'above')[self.side > 0]} {bound}")
-                return self._at(finding, value)._replace(
-                    is_failure=True, points=stencil, words=words
-                )
+            if failure := self._failure(finding, stencil, value, found.rounding[k]):
+                return failure
         return finding
+
+    def _failure(
+        self, finding: Finding, stencil: np.ndarray, value: float, rounding: float
+    ) -> Finding | None:
+        """Return the finding that a stencil breaks the requirement, if it does."""
+        finding = self._at(finding, value)
+        # The limit on the outputs may be a little stricter than what the user asked for.
+        if not (value - rounding > self.limit and self.side * (finding.worst - self._stated) > 0):
+            return None
+        shown, bound = told_apart(finding.worst, self._stated)
+        words = self._words(stencil, shown, f"{('below', 'above')[self.side > 0]} {bound}")
+        return finding._replace(is_failure=True, points=stencil, words=words)
 
     def _look(
         self, subject: Subject, attempt: Attempt, budget: int, rng: np.random.Generator
