@@ -1,7 +1,7 @@
 """The domain of a fit: the user's box, completed from the training rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -108,7 +108,18 @@ def claims_of(spec: Spec, domain: Domain, task: Task) -> list[Claim]:
     return [probe.claim for probe in every if probe.claim is not None]
 
 
-def flat_columns(spec: Spec, domain: Domain, claims: Iterable[Claim]) -> dict[int, Any]:
+def ignored_columns(spec: Spec, domain: Domain, task: Task) -> tuple[int, ...]:
+    """Find the columns in which no value may matter, not even a missing one."""
+    # A column of one value is left out too, so that no other value can matter later.
+    roomy = replace(domain, axes=tuple(axis._replace(missing=True) for axis in domain.axes))
+    every = chain.from_iterable(probes_of(spec, roomy, task).values())
+    swaps = (probe for probe in every if probe.claim is None and probe.limit == 0)
+    return tuple(sorted({j for probe in swaps for j in probe.varied}))
+
+
+def flat_columns(
+    spec: Spec, domain: Domain, claims: Iterable[Claim], ignored: Container[int]
+) -> dict[int, Any]:
     """Find the columns that must have no effect, and a value to hold each at.
 
     Two opposite inequalities leave a solver no room, but a model that never sees the column meets
@@ -120,26 +131,27 @@ def flat_columns(spec: Spec, domain: Domain, claims: Iterable[Claim]) -> dict[in
             directions[claim.axis].add(tuple(claim.weights))
         elif claim.order == 1 and claim.limit < 0:
             conflicting.add(claim.axis)
+    opposed = {j for j, own in directions.items() if own == {tuple(-np.array(w)) for w in own}}
     # Without an intercept, a column at any value but zero would act as one.
     at_zero = not spec.intercept and spec.preprocessor is None
     return {
-        j: 0.0 if at_zero else axis.values(np.array([axis.low])).tolist()[0]
+        j: 0.0 if at_zero and not axis.has_labels else axis.values(np.array([axis.low])).tolist()[0]
         for j, axis in enumerate(domain.axes)
-        if j in directions.keys() - conflicting
-        and directions[j] == {tuple(-np.array(weights)) for weights in directions[j]}
+        if j in ignored or j in opposed - conflicting
     }
 
 
-def holding(X: Any, values: Mapping[int, Any], domain: Domain) -> Table:
-    """Return rows with these columns at one value, apart from their missing ones."""
+def holding(X: Any, values: Mapping[int, Any], domain: Domain, ignored: Container[int]) -> Table:
+    """Return rows with these columns at one value. Missing ones stay, except in `ignored`."""
 
-    def hold(value: Any, column: np.ndarray) -> np.ndarray:
-        kept = [old if is_missing(old) else value for old in column.tolist()]
+    def hold(j: int, column: np.ndarray) -> np.ndarray:
+        keeps_gaps = j not in ignored
+        kept = [old if keeps_gaps and is_missing(old) else values[j] for old in column.tolist()]
         return np.array(kept, dtype=object if column.dtype == object else None)
 
-    for j, value in values.items():
+    for j in values:
         named = is_frame(X) and domain.container != "numpy"
-        X = change_column(X, domain.keys[j] if named else j, partial(hold, value))
+        X = change_column(X, domain.keys[j] if named else j, partial(hold, j))
     return X
 
 

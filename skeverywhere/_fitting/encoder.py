@@ -23,6 +23,7 @@ from skeverywhere._fitting.domain import (
     domain_of_rows,
     flat_columns,
     holding,
+    ignored_columns,
     image,
     spanned,
     with_learned_labels,
@@ -65,6 +66,7 @@ class Encoder:
     stored: Domain | None = None  # The preprocessor gets rows as this stores them.
     encoded: tuple[int, ...] = ()  # The columns that it takes for categories.
     clamped: tuple[int, ...] = ()  # The columns whose numbers are moved into the domain.
+    ignored: tuple[int, ...] = ()  # Those that are held even where they are missing.
 
     @classmethod
     def fit(
@@ -139,9 +141,12 @@ class Encoder:
         is_tamed = has_directions or any(claim.order == 0 for claim in claims)
         is_tamed &= not any(isinstance(each, Approximates) for each in spec.requirements.values())
         limits = spec.box if model._warns_outside_domain and not is_tamed else None
-        held = flat_columns(spec, domain, claims)
+        ignored = ignored_columns(spec, domain, task)
+        held = flat_columns(spec, domain, claims, ignored)
         clamped = tuple(j for j in clamped if j not in held)
-        return replace(self, domain=domain, held=held, limits=limits, clamped=clamped)
+        return replace(
+            self, domain=domain, held=held, limits=limits, clamped=clamped, ignored=ignored
+        )
 
     def _all_clamped(self) -> Self:
         assert self.domain is not None
@@ -193,7 +198,7 @@ class Encoder:
     def __call__(self, X: Table, *, warn: bool = True) -> Rows:
         """Encode raw rows. With `warn`, say which labels the model has not learned."""
         if self.stored is not None:  # What becomes of a label that is new is the encoder's choice.
-            new_labels(self.stored, X, self.encoded)
+            new_labels(self.stored, X, [j for j in self.encoded if j not in self.ignored])
         return self._rows(self._preprocessed(X), warn)
 
     def _rows(self, X: Table, warn: bool = False) -> Rows:
@@ -223,16 +228,15 @@ class Encoder:
         limits = dict(self.clamping.axes)
         if self.domain is not None:
             limits |= {j: collapsed(self.domain, self.held).axes[j] for j in self.held}
-        return Prover(
-            domain, None if self.reads_points_of(domain) else self.steps, self.inputs, limits
-        )
+        own = None if self.reads_points_of(domain) else self.steps
+        return Prover(domain, own, self.inputs, limits, self.ignored)
 
     @property
     def clamping(self) -> Clamping:
         return Clamping({j: self.domain.axes[j] for j in self.clamped} if self.domain else {})
 
     def _preprocessed(self, X: Table) -> Table:
-        X = X if self.domain is None else holding(X, self.held, self.domain)
+        X = X if self.domain is None else holding(X, self.held, self.domain, self.ignored)
         return self._through(self.clamping.transform(X) if self.clamped else X)
 
     def _through(self, X: Table) -> Table:

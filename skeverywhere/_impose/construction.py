@@ -23,6 +23,7 @@ from skeverywhere._models.spline import Spline
 from skeverywhere._verify.probes.base import Probe
 
 STEPS = "trees move in steps, and so can be held only to Increasing, Decreasing and Bounded"
+NO_TOLERANCE = "trees can be held to Indifferent only at tolerance 0"
 NO_DIRECTION = (
     "its column must reach the trees as a number or an ordered category, not one-hot encoded, and "
     "with more than two classes every direction must have the same label"
@@ -112,6 +113,9 @@ def _(model: MLP, brief: Brief) -> Design:
 @design.register
 def _(model: Boosting, brief: Brief) -> Design:
     claims = {probe: probe.claim for probe in brief.probes if probe.claim is not None}
+    for probe, name in brief.probes.items():
+        if probe.varied and probe not in claims:
+            raise _refusal(name, NO_TOLERANCE)
     for probe, claim in claims.items():
         if claim.order and not claim.is_direction:
             raise _refusal(brief.probes[probe], STEPS)

@@ -63,7 +63,7 @@ class Exchange:
             probe: name
             for name, probes in self._probes.items()
             for probe in probes
-            if not (probe.claim and prover.is_held(probe.claim))
+            if not (prover.is_held(probe.claim) if probe.claim else prover.is_blind(probe.varied))
         }
         brief = Brief(asked, prover.readout, fitter.problem(math.inf, 0.0), fitter.seed)
         self._design = chosen = design(fitter.model, brief)

@@ -53,8 +53,10 @@ class Stencils(Imposition):
             blank.check_provable()
             self._is_direct = self._add_conditions(blank, None)
             self.bounds_a_sum = blank.is_additive and not probe.order
-            if self._is_direct or self.bounds_a_sum:
-                is_curved = self.bounds_a_sum and not blank.is_straight
+            # The extremes of an additive model are found exactly, and so is their difference.
+            has_extremes = self.bounds_a_sum or (blank.is_additive and probe.claim is None)
+            if self._is_direct or has_extremes:
+                is_curved = has_extremes and not blank.is_straight
                 self.set_margin(CURVE_MARGIN if is_curved else EXACT_MARGINS[probe.order])
         if count := oracle.budget.n_first_points:
             self.add_stencils(self._random_stencils(count))
@@ -66,7 +68,7 @@ class Stencils(Imposition):
                 subject.form, function
             )
         if oracle.is_decidable:
-            return self._add_near(function, self._around(self._attempt(function).suspects))
+            return self._add_near(function, self._suspects(self._attempt(function)))
         found = self.probe.search(subject.evaluate, ROUND_EVALUATIONS, oracle.rng)
         samples = self._stencils_near(found), self._random_stencils(N_SAMPLES)
         if added := self._add_near(function, found, *samples):
@@ -78,7 +80,7 @@ class Stencils(Imposition):
         self.worst, attempt = self.probe.limit + finding.excess, self._attempt(function)
         if attempt.proved or not tighten:
             return False
-        suspects = self._around(attempt.suspects)
+        suspects = self._suspects(attempt)
         added = self._add_near(function, finding.stencils, suspects)
         return added or (len(suspects) > 0 and self._widen(10.0))
 
@@ -101,6 +103,9 @@ class Stencils(Imposition):
 
     def _attempt(self, function: Function) -> Attempt:
         return self.probe.prove(self._oracle.subject(function))
+
+    def _suspects(self, attempt: Attempt) -> np.ndarray:
+        return self._around(attempt.suspects) if attempt.witnesses is None else attempt.witnesses
 
     def _around(self, points: np.ndarray) -> np.ndarray:
         return self.probe.stencils(points, self._oracle.budget.widths[self.probe.order])

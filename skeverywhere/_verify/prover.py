@@ -97,7 +97,7 @@ class Prover:
 
     def is_blind(self, axes: Sequence[int]) -> bool:
         """Say whether the model sees one value in each of these columns, whatever they hold."""
-        return all(j in self._ignored for j in axes)
+        return bool(axes) and all(j in self._ignored for j in axes)
 
     def prove_indifference(self, form: Form, claim: Indifference) -> Attempt:
         is_read = not isinstance(self.readout, str)
