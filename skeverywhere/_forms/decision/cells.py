@@ -55,16 +55,20 @@ class Columns:
         # A constant input may count as one of any column.
         self.sources = np.concatenate([readout.sources for readout in readouts]).clip(min=0)
         self._moves = np.concatenate([readout.slopes != 0 for readout in readouts])
-        values = list(map(_landmarks, domain.axes))
+        values = list(map(landmarks, domain.axes))
         points = np.column_stack([np.resize(each, max(map(len, values))) for each in values])
         if not (known := [r.exactly(points) for r in readouts if r.exactly is not None]):
             raise Unsupported("the steps before the trees are known only up to rounding")
         self._known, self._readouts = np.hstack(known), readouts
 
+    def splits(self, j: int, nodes: Nodes) -> np.ndarray:
+        """Return the nodes that split a column."""
+        return nodes.splits[self.sources[nodes.feature[nodes.splits]] == j]
+
     def cells(self, j: int, nodes: Nodes, splits: np.ndarray) -> Cells:
         """Return the cells that some splits on a column make."""
         axis, own = self.domain.axes[j], np.flatnonzero(self.sources == j)
-        values = _landmarks(axis)
+        values = landmarks(axis)
         known = self._known[: len(values), own]
         if axis.levels is None:
             first, last, inputs = self._of_interval(axis, own, known[:2], nodes, splits)
@@ -199,6 +203,6 @@ class _Cuts(NamedTuple):
         return cls(places - rounding, places + rounding, inputs[::step])
 
 
-def _landmarks(axis: Axis) -> list[float]:
+def landmarks(axis: Axis) -> list[float]:
     """Return the coordinates at which the steps are evaluated."""
     return [*(axis.levels or (axis.low, axis.high)), *[np.nan] * axis.missing]

@@ -69,7 +69,7 @@ class Decision:
 
     def indifference(self, axes: Sequence[int], limit: float) -> Attempt:
         """The sum differs by at most a limit between rows that differ only in some columns."""
-        nodes, splits = self._nodes, {j: self._splits(j) for j in axes}
+        nodes, splits = self._nodes, {j: self._columns.splits(j, self._nodes) for j in axes}
         every = np.concatenate(list(splits.values()))
         gains = np.zeros(len(nodes.roots))
         np.maximum.at(gains, nodes.tree[every], np.maximum(*nodes.steps(every)))
@@ -97,7 +97,7 @@ class Decision:
         Each step from a cell to the next is a problem of its own, in the few trees that split
         there. The witnesses come in twos: rows in round numbers, and rows as close as they can be.
         """
-        scope, splits = self._scope, self._splits(j)
+        scope, splits = self._scope, self._columns.splits(j, self._nodes)
         cells = self._columns.cells(j, self._nodes, splits).present
         is_interval = self._domain.axes[j].levels is None
         if is_interval and limit < 0:
@@ -134,10 +134,6 @@ class Decision:
         bound = float(slopes.max(initial=0.0 if is_interval else -math.inf))
         bound = math.inf if is_interval and reason else bound
         return Attempt(not reason, witnesses[:, 0], reason, bound, witnesses, bool(found))
-
-    def _splits(self, j: int) -> np.ndarray:
-        nodes = self._nodes
-        return nodes.splits[self._columns.sources[nodes.feature[nodes.splits]] == j]
 
     def _step(self, j: int, pair: Cells, splits: np.ndarray) -> Problem:
         """Return the problem of the largest rise from one cell of a column to another."""
