@@ -16,7 +16,7 @@ from skeverywhere._verify.probes.base import Probe
 from skeverywhere._verify.probes.derivative import Derivative, Value
 from skeverywhere._verify.probes.residual import Residual
 from skeverywhere._verify.probes.swap import Swap
-from skeverywhere._verify.response import Response
+from skeverywhere._verify.response import Quantity, Response
 from skeverywhere.tolerances import Relative, is_smallest
 
 __all__ = [
@@ -49,8 +49,16 @@ class Requirement(Configurable, ABC):
             probe.about = about
         return probes
 
+    def _quantities(self, response: Response) -> list[Quantity]:
+        return response.quantities(self.label, type(self).__name__)
+
     def _about(self, response: Response) -> str:
         return response.about(self.label, type(self).__name__, linked=self._is_linked)
+
+    def _statement(self, domain: Domain, response: Response) -> str:
+        """Say what it asks in plain words, or nothing if it has nothing to ask."""
+        probes = [] if self._is_record else self._probes(domain, response)
+        return ", and ".join(dict.fromkeys(probe.statement(response) for probe in probes))
 
     def _record(self) -> Self:
         """Return what a result keeps of it, to say what its verdict is about."""
@@ -349,13 +357,16 @@ class Indifferent(Requirement):
             return f"the {response.score} of each class against each other class"
         return super()._about(response)
 
+    def _quantities(self, response: Response) -> list[Quantity]:
+        if not self._is_about_all(response):
+            return super()._quantities(response)
+        # A swap goes both ways, so each pair is needed once.
+        leads = (response.quantities(label, "Indifferent") for label in response.labels)
+        return [each for k, rivals in enumerate(leads) for each in rivals[k:]]
+
     def _ask(self, domain: Domain, response: Response) -> list[Probe]:
         limit, axes, noun = self._range()[1], self._axes(domain), response.noun(linked=False)
-        if self._is_about_all(response):  # A swap goes both ways, so each pair is needed once.
-            leads = (response.quantities(label, "Indifferent") for label in response.labels)
-            quantities = [each for k, rivals in enumerate(leads) for each in rivals[k:]]
-        else:
-            quantities = response.quantities(self.label, "Indifferent")
+        quantities = self._quantities(response)
         if all(domain.is_too_short(j, 1) and not domain.axes[j].missing for j in axes):
             return []
         return [Swap(domain, quantity, noun, axes, limit) for quantity in quantities]

@@ -32,7 +32,7 @@ def examined(
     entry = Entry(name, described(asked._record()), math.inf, verdict=verdict)
     if not (probes := [] if asked._is_record else asked._probes(domain, outputs.response)):
         return entry, domain
-    statements = dict.fromkeys(probe.statement(outputs.response) for probe in probes)
+    entry = entry._replace(statement=asked._statement(domain, outputs.response))
     bases, marks, impact = some_inside(domain, points), points[:0], None
     caption = "Each line is one of the audited rows" if len(bases) else "The line is a middling row"
     if verdict.status == "refuted":
@@ -45,7 +45,7 @@ def examined(
     multipliers = None if impact else np.empty(0)
     figure = RequirementDisplay._through(asked, outputs, j, bases, marks, multipliers)
     figure.title = f"{caption}, with only {column_words(domain.keys[j])} changed."
-    return entry._replace(statement=", and ".join(statements), impact=impact, figure=figure), domain
+    return entry._replace(impact=impact, figure=figure), domain
 
 
 def _impact(

@@ -16,7 +16,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
-from sklearn.tree import DecisionTreeRegressor
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import skeverywhere as sk
 from skeverywhere import audit
@@ -155,6 +155,14 @@ def test_classifiers_and_containers(model, label, table):
     asked = {"up": sk.Increasing(0, label=label), "down": sk.Decreasing(0, label=label)}
     found = audit(model, rows, labels, constraints=asked).to_frame()
     assert found.verdict["up"] != "refuted" and found.affected_share["down"] == 1
+
+
+@pytest.mark.parametrize("model", [LogisticRegression(), DecisionTreeClassifier(random_state=0)])
+def test_indifference_of_three_classes(model):
+    model.fit(NUMBERS, np.digitize(y, [-2, 0]))
+    report = audit(model, NUMBERS, constraints={"r": sk.Indifferent("debt")})
+    first, second = model.predict_proba(pd.DataFrame(report.to_frame().example["r"]))
+    assert abs(first - second).max() > 0.5 and "<svg" in report.to_html()
 
 
 def test_columns_are_found_by_name():

@@ -318,16 +318,17 @@ def _binding(domain: Domain, result: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _heights(requirement: Requirement, outputs: Outputs, points: np.ndarray) -> np.ndarray:
     """Return what the requirement is about, with a column for each target or rival class."""
-    quantities = outputs.response.quantities(requirement.label, type(requirement).__name__)
+    quantities = requirement._quantities(outputs.response)
     heights = outputs.evaluate(points) @ np.transpose([each.weights for each in quantities])
     return outputs.response.link.predictions(heights) if requirement._is_linked else heights
 
 
 def _quantity(requirement: Requirement, outputs: Outputs) -> str:
     response = outputs.response
-    if requirement._is_linked or not response.labels:
+    if requirement._is_linked or response.are_probabilities or not response.labels:
         return response.noun(linked=requirement._is_linked).capitalize()
-    name = "Log odds" if outputs.method == "predict_proba" else "Decision function"
+    if requirement.label is None and len(response.labels) > 2:
+        return f"{response.score.capitalize()} of each class against each other class"
     rivals = ", against each other class" if len(response.labels) > 2 else ""
     label = response.labels[response.position(requirement.label, type(requirement).__name__)]
-    return f"{name} for {label!r}{rivals}"
+    return f"{response.score.capitalize()} for {label!r}{rivals}"
