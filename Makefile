@@ -8,7 +8,7 @@ AMONG_DEPENDENCIES := -W "ignore:Passing a non-Collection iterable" \
 
 .PHONY: demo test test-floors lint doc smoke clean
 
-demo: .venv/has-inspect
+demo: .venv/has-formulas .venv/has-inspect
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-test

@@ -4,8 +4,8 @@ A surrogate with a checked worst error
 
 A degree-8 polynomial stands in for Franke's test function (Franke 1979, here scaled by 100), as it
 would for a slow simulator. Least squares is accurate on average, but its worst error is more than
-12. :func:`~skeverywhere.approximate` keeps the error under 5, and searches the whole square for a
-larger one.
+12. :func:`~skeverywhere.approximate` keeps the error under 5, and proves that for the whole
+square, since this function is a NumPy formula.
 """
 
 # %%

@@ -1,7 +1,7 @@
 """Branch and bound over a domain, for any form that can bound itself on boxes of its inputs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple, Protocol
@@ -18,6 +18,8 @@ NARROWEST = 2.0**-45  # The share of an interval below which it is not split. Ha
 N_SUSPECTS = 16
 SPACING = 0.1  # Between suspects, as a share of some axis.
 MISSING = -1.0  # The position of a missing value.
+# A maximum is first bounded this near the largest value seen, in so many tries, with so few boxes.
+SHARPNESS, N_SHARP_TRIES, SHARP_SHARE = 1.04, 6, 0.02
 
 
 class Operator(NamedTuple):
@@ -76,6 +78,28 @@ def branch_and_bound(
     return Attempt(False, suspects[order], failures[0][0].reason, largest)
 
 
+def bound_maximum(
+    bound: Bound, limit: float, scope: Scope, max_boxes: int, cuts: Mapping[int, np.ndarray]
+) -> Attempt:
+    """Prove a limit on a function of the raw columns, and a lower one if that comes cheap.
+
+    Intervals are split first at their `cuts`, which are rising shares of them.
+    """
+    space = _Space(scope.readout, scope.domain.axes, cuts)
+    max_boxes = max_boxes if scope.max_boxes is None else scope.max_boxes
+    budget, aim = _Budget(int(SHARP_SHARE * max_boxes), scope), 0.0
+    peaks = space.coordinates(_climb(bound, space, space.root[None])[0])
+    for _ in range(N_SHARP_TRIES):
+        peak = bound.upper(peaks, space.error + 0 * peaks)[0].max()
+        if not aim < peak < limit / SHARPNESS or budget.left <= 0:
+            break
+        aim = SHARPNESS * peak
+        if (attempt := _search(bound, aim, space, budget)[0]).proved:
+            return attempt
+        peaks = attempt.suspects
+    return _search(bound, limit, space, _Budget(max_boxes, scope))[0]
+
+
 def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt:
     """Decide exactly a claim about outputs that do not depend on its axis, or on any if none."""
     pairs = zip(claim.weights.tolist(), outputs.tolist(), strict=True)
@@ -83,10 +107,10 @@ def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt
     bound = float(value) if float(value) >= value else math.nextafter(value, math.inf)
     if value <= float(claim.limit):
         return Attempt.success(domain, bound)
-    return Attempt(False, domain.low[None], _FAILS, bound)
+    return Attempt(False, domain.low[None], FAILS, bound)
 
 
-_FAILS = "it fails, or holds by less than the rounding of a proof"
+FAILS = "it fails, or holds by less than the rounding of a proof"
 
 
 @dataclass
@@ -123,6 +147,7 @@ class _Space:
 
     readout: Readout
     axes: tuple[Axis, ...]
+    cuts: Mapping[int, np.ndarray] = field(default_factory=dict)  # Where to split intervals first.
     root: np.ndarray = field(init=False)
     reads: np.ndarray = field(init=False)  # (n_axes, n_inputs): which inputs an axis moves.
     error: np.ndarray = field(init=False)  # (n_inputs,): of the readout, and of `hull`.
@@ -185,6 +210,11 @@ class _Space:
             return None
         each, axis = np.arange(len(boxes)), scores.argmax(axis=1)
         middle = self.middle(boxes)[each, axis]
+        for j, cuts in self.cuts.items():
+            start = np.searchsorted(cuts, boxes[:, 0, j], side="right")
+            stop = np.searchsorted(cuts, boxes[:, 1, j])
+            is_cut = (axis == j) & (start < stop)
+            middle[is_cut] = cuts[(start + stop)[is_cut] // 2]
         left, right = boxes.copy(), boxes.copy()
         left[each, 1, axis] = middle
         right[each, 0, axis] = middle + (self.discrete[axis] | (middle == MISSING))
@@ -195,6 +225,9 @@ class _Space:
         rng = np.random.default_rng(0)
         first, last = np.maximum(self.root[0], 0), self.root[1]
         shares = np.clip(rng.uniform(-0.25, 1.25, (n, len(first))), 0, 1)
+        for j, cuts in self.cuts.items():  # Half of them fall evenly among the pieces.
+            ends = np.unique(np.r_[0, cuts.clip(0, 1), 1])
+            shares[::2, j] = np.interp(shares[::2, j], np.linspace(0, 1, len(ends)), ends)
         positions = first + shares * (last - first)
         positions = np.where(self.discrete, positions.round(), positions)
         return np.where(rng.random(shares.shape) < -0.25 * self.root[0], MISSING, positions)
@@ -254,7 +287,7 @@ def _search(
     bound: Bound, limit: float, space: _Space, budget: _Budget
 ) -> tuple[Attempt, np.ndarray]:
     """Return an attempt on one operator, and by how much each suspect exceeds the limit."""
-    boxes, reason = space.root[None], _FAILS  # A stack, so that memory stays small.
+    boxes, reason = space.root[None], FAILS  # A stack, so that memory stays small.
     inherited, cleared = np.array([np.inf]), -np.inf  # Bounds: on each box, and on those now gone.
     next_climb = budget.spent + BATCH_SIZE
     while len(boxes):

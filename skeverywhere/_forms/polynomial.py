@@ -36,6 +36,16 @@ class ChebyshevSeries(Form):
     def rounding(self, inputs: np.ndarray) -> float:
         return 1e-9 * ((1 + abs(self._terms(inputs))) @ self.sizes.T + abs(self.intercept)).max()
 
+    def combined(self, weights: np.ndarray) -> tuple["Monomials", np.ndarray, np.ndarray]:
+        """Return the terms of weights·f, the constant too, with their coefficients and sizes."""
+        exponents, coef, size = self.exponents, weights @ self.coef, abs(weights) @ self.sizes
+        if exponents[0].any():
+            exponents = np.insert(exponents, 0, 0, axis=0)
+            coef, size = np.append(0.0, coef), np.append(0.0, size)
+        coef[0] += weights @ self.intercept
+        size[0] += abs(weights) @ abs(self.intercept)
+        return Monomials(exponents), coef, size
+
     def check_provable(self) -> None:
         n_terms, degree = len(self.exponents), self.exponents.sum(axis=1).max()
         if degree > LARGEST_DEGREE or n_terms >= LARGEST_N_TERMS:
@@ -117,6 +127,10 @@ class PolynomialBound:
             axis, parent = basis.axes[i], basis.parents[i]
             self.taylor[i] = derivatives[axis] @ self.taylor[parent] / basis.exponents[i, axis]
 
+    def coefficients(self, center: np.ndarray) -> np.ndarray:
+        """Return the Taylor coefficients at points that are already mapped onto [−1, 1]."""
+        return self.taylor @ chebyshev_products(center, self.basis.exponents)
+
     def values(self, points: np.ndarray) -> np.ndarray:
         points = (points - self.form.center) / self.form.scale
         return self.taylor[0] @ chebyshev_products(points, self.basis.exponents)
@@ -124,24 +138,17 @@ class PolynomialBound:
     def upper(self, center: np.ndarray, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         center = (center - self.form.center) / self.form.scale
         radius = _widen(radius / self.form.scale, center)
-        coef = self.taylor @ chebyshev_products(center, self.basis.exponents)
-        upper, looseness = self.basis.upper(coef, radius)
+        upper, looseness = self.basis.upper(self.coefficients(center), radius)
         # Derivatives of T_n have positive Chebyshev coefficients. So the magnitudes of all that
         # was added up, here or in predict, sum to no more than the series of magnitudes at `reach`.
         reach = (np.maximum(abs(center), 1) + radius)[:, self.is_used].max(axis=1, initial=1.0)
-        return upper + np.polyval(self.error_by_degree[::-1], _growth(reach)), looseness
+        return upper + np.polyval(self.error_by_degree[::-1], growth(reach)), looseness
 
 
 def bound(form: ChebyshevSeries, claim: Claim, operator: Operator) -> PolynomialBound | str:
     """Apply an operator to the Chebyshev series of weights·f."""
-    exponents = form.exponents
-    coef, size = claim.weights @ form.coef, abs(claim.weights) @ form.sizes
-    if exponents[0].any():
-        exponents = np.insert(exponents, 0, 0, axis=0)
-        coef, size = np.append(0.0, coef), np.append(0.0, size)
-    coef[0] += claim.weights @ form.intercept
-    size[0] += abs(claim.weights) @ abs(form.intercept)
-    basis = Monomials(exponents)
+    basis, coef, size = form.combined(claim.weights)
+    exponents = basis.exponents
     # Sums over the terms and the outputs, and Chebyshev's recurrence, whose error grows as n².
     rounding = 4 * EPS * (len(coef) + len(claim.weights) + 8 * (basis.degrees[-1] + 1) ** 2)
 
@@ -152,7 +159,7 @@ def bound(form: ChebyshevSeries, claim: Claim, operator: Operator) -> Polynomial
     survives = degrees >= operator.null_degree
     coef *= survives * (chebyshev_products(nodes, exponents[:, fixed]) @ operator.coef)
     size *= survives * abs(operator.coef).sum()
-    size *= _growth(abs(nodes).max(initial=1.0) + shift) ** degrees
+    size *= growth(abs(nodes).max(initial=1.0) + shift) ** degrees
     error = size * (rounding + shift * degrees**2)  # By Markov's inequality.
     targets = basis.find(exponents * ~np.isin(np.arange(exponents.shape[1]), fixed))
     coef, error = (np.bincount(targets, part, len(coef)) for part in (coef, error))
@@ -185,6 +192,6 @@ def _widen(radius: np.ndarray, center: np.ndarray) -> np.ndarray:
     return radius + 4 * EPS * (radius + abs(center))
 
 
-def _growth(reach: np.ndarray) -> np.ndarray:
+def growth(reach: np.ndarray) -> np.ndarray:
     """Return ρ such that |T_n(x)| ≤ ρ^n wherever |x| ≤ reach, which is at least 1."""
     return reach + np.sqrt(reach**2 - 1)

@@ -46,12 +46,18 @@ class CurveBasis(ByValue):
     continues: bool = False  # Beyond the outer knots they are straight, or else constant.
 
     @classmethod
-    def fit(cls, axis: Axis, x: np.ndarray, weight: np.ndarray, n_knots: int, degree: int) -> Self:
+    def fit(
+        cls, axis: Axis, x: np.ndarray, weight: np.ndarray, knots: int | np.ndarray, degree: int
+    ) -> Self:
+        """`knots` is their number, or their places."""
         known = ~np.isnan(x)
         x = x[known].clip(axis.low, axis.high)
         if axis.low < axis.high:
             degree = min(degree, len(axis.levels) - 1) if axis.levels else degree
-            knots = np.pad(place_knots(x, axis.low, axis.high, n_knots), degree, mode="edge")
+            if not isinstance(knots, np.ndarray):
+                knots = place_knots(x, axis.low, axis.high, knots)
+            knots = np.union1d(knots.clip(axis.low, axis.high), [axis.low, axis.high])
+            knots = np.pad(knots, degree, mode="edge")
             values, vectors = np.linalg.eigh(roughness(knots, degree))
             coefficients = vectors[:, 1:] / np.sqrt(values[1:])  # The intercept has the constant.
             if len(x):

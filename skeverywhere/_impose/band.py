@@ -17,7 +17,7 @@ from skeverywhere._impose.imposition import Block, Imposition
 from skeverywhere._impose.oracle import Oracle
 from skeverywhere._verify.evaluations import Errors
 from skeverywhere._verify.probes.base import Subject
-from skeverywhere._verify.probes.residual import Residual
+from skeverywhere._verify.probes.residual import SPARE, Residual
 from skeverywhere.requirements import Approximates
 from skeverywhere.tolerances import Relative
 
@@ -54,6 +54,7 @@ class Band(Imposition):
         self._light = int(min(LIGHT_SEARCH * self.n_axes, max(self.evaluations.budget / 16, 4)))
         self._strong = int(min(STRONG_SEARCH * self.n_axes, self.evaluations.budget / 4))
         self._n_checked = 0  # The evaluations that the last verdict had for its search.
+        self._is_proved = False
         self._imposed = np.empty(0, dtype=int)
         self._add_points(np.arange(len(self.evaluations))[:: len(self.evaluations) // 5000 + 1])
 
@@ -107,7 +108,7 @@ class Band(Imposition):
     def warning(self) -> str:  # type: ignore[override]
         """Say so, if the budget left the last verdict too few evaluations to mean much."""
         needed = min(LEAST_CHECK * CHECK_GROWTH ** (self.n_axes - 1), STRONG_SEARCH * self.n_axes)
-        if self._n_checked >= needed:
+        if self._n_checked >= needed or self._is_proved:
             return ""
         return (
             f"Only {self._n_checked:,} evaluations were left to check {self.name!r}, too few to "
@@ -144,12 +145,22 @@ class Band(Imposition):
         return self._add_peaks(errors)
 
     def check(self, subject: Subject, *, tighten: bool) -> bool:
-        """Search hard. Points are added only if a later verdict can be paid for."""
+        """Search hard, and then try the proof, whose counterexamples are points like any other."""
         errors = self.probe.errors(subject.evaluate)
         left = self.evaluations.budget - len(self.evaluations)
         self._n_checked = int(left if left < 2 * self._strong else self._strong)
         if self._n_checked >= 4:
-            errors.search(self._n_checked)
+            errors.search(int(min(self._n_checked, left - SPARE)))
+        if self._tightened(errors, tighten=tighten):
+            return True
+        attempt = self.probe.prove(subject)
+        self._is_proved = attempt.proved and not self.probe.reference.objection(self.evaluations)
+        self.probe.visit(attempt, self.evaluations.budget)
+        # A proof may be slow, so only a failure is worth another.
+        return errors.known.max() > self.probe.limit and self._tightened(errors, tighten=tighten)
+
+    def _tightened(self, errors: Errors, *, tighten: bool) -> bool:
+        """Add points if a later verdict can be paid for. Otherwise settle a smallest tolerance."""
         can_repeat = len(self.evaluations) + self._strong <= self.evaluations.budget
         added = tighten and can_repeat and self._add_peaks(errors)
         if not added and math.isnan(self.requirement._range()[1]):

@@ -52,7 +52,14 @@ class Follower:
         rule, rows = self.band.requirement.tolerance, self._fitter.rows
         rule = sized(rule, self.band.probe.limit) if is_smallest(rule) else rule
         bounds = evaluate_tolerance(rule, rows.data.full)
-        solved = replace(
-            solved, rule=rule, tolerance=bounds, problem=rows.problem(bounds, math.inf)
-        )
-        return self._fitter.result(self._exchange.concluded(solved))
+        # Weights may hide the function's large values, which set the rounding of the objective.
+        problem = replace(rows.problem(bounds, math.inf), task=self.band.sized_task)
+        solved = replace(solved, rule=rule, tolerance=bounds, problem=problem)
+        solved = self._exchange.concluded(solved)
+        result = self._fitter.result(solved)
+        is_open = result.certificate.status == "not_converged" and result.certificate.feasible
+        if is_open and self.band.probe.is_relative:
+            # Least squares only picks among the models that meet the tolerance. Over ten decades or
+            # so, rounding leaves its objective with no lower bound, and so none is claimed.
+            return self._fitter.result(solved.changed(bound=math.nan, advice=None))
+        return result

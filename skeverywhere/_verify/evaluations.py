@@ -1,7 +1,7 @@
 """A costly function on a domain, and the search for a model's worst error against it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import product
 from typing import Any
 
@@ -30,9 +30,10 @@ class Evaluations:
         budget: float,
         rng: np.random.Generator,
     ) -> None:
-        self._function, self.domain, self.budget, self.rng = function, domain, budget, rng
+        self.function, self.domain, self.budget, self.rng = function, domain, budget, rng
         self.points, self.values = np.empty((0, len(domain.axes))), np.empty(0)
         self._positions: dict[bytes, int] = {}
+        self.reference: Any = None  # What was read of the function, once a proof has asked.
         self._design_seed = rng.integers(2**31)
 
     def __len__(self) -> int:
@@ -47,22 +48,31 @@ class Evaluations:
             self.points, self.values = np.vstack([self.points, fresh]), np.r_[self.values, values]
         return self.values[[self._positions[key] for key in keys]]
 
-    def design(self, size: int, *, chebyshev: bool = False) -> np.ndarray:
+    def design(
+        self, size: int, *, chebyshev: bool = False, knots: Mapping[int, np.ndarray] | None = None
+    ) -> np.ndarray:
         """Evaluate the corners, if few, and evenly spread points. A larger design extends these.
 
-        Polynomials stray most near the faces, so their points follow Chebyshev's density.
+        Polynomials stray most near the faces, so their points follow Chebyshev's density. Where
+        `knots` are given, each piece gets as many points as any other.
         """
         n_axes, rng = len(self.domain.axes), np.random.default_rng(self._design_seed)
         corners = list(product([0.0, 1.0], repeat=n_axes)) if 2**n_axes <= size / 4 else []
         even = qmc.Sobol(n_axes, seed=rng).random_base2(math.ceil(math.log2(size)))
         spread = np.sin(np.pi / 2 * even) ** 2 if chebyshev else (1.1 * even - 0.05).clip(0, 1)
-        points = self.domain.at(np.vstack([*corners, spread])[:size])
+        shares = np.vstack([*corners, spread])[:size]
+        points = self.domain.at(shares)
+        for j, given in (knots or {}).items():
+            low, high = self.domain.low[j], self.domain.high[j]
+            ends = np.union1d(given.clip(low, high), [low, high])
+            points[:, j] = np.interp(shares[:, j], np.linspace(0, 1, len(ends)), ends)
+        points = self.domain.project(points)
         points = np.unique(self.domain.with_missing(points, rng), axis=0)
         self(points)
         return points
 
     def _evaluate(self, points: np.ndarray) -> np.ndarray:
-        found = unwrap_tensor(self._function(self.domain.rows(points)))
+        found = unwrap_tensor(self.function(self.domain.rows(points)))
         values = np.array(found, dtype=np.float64)
         if values.shape not in [(len(points),), (len(points), 1)]:
             raise ValueError(

@@ -35,6 +35,8 @@ def judge(
         share = (budget - spent) // (len(turns) - turn)
         found[i] = probes[i].examine(subject, attempts[i], share, rng)
         spent += found[i].n_evaluations
+        if found[i].objection:
+            attempts[i] = Attempt.failure(probes[i].domain, found[i].objection)
     findings = [found[i] for i in range(len(probes))]
 
     k = max(found, key=lambda i: (found[i].is_failure, found[i].excess))
@@ -49,7 +51,9 @@ def judge(
         return Verdict("refuted", *measures, worst.words, about, bound=bound), findings
     if all(attempt.proved for attempt in attempts):
         reach = min((probe.reach(subject) for probe in probes), key=get_args(Reach).index)
-        return Verdict("proved", *measures, "", about, reach, bound), findings
+        return Verdict(
+            "proved", *measures, probes[k].assurance(bound), about, reach, bound
+        ), findings
     reasons = dict.fromkeys([worst.words, *(each.reason for each in attempts if not each.proved)])
     reason = " ".join(filter(None, reasons))
     return Verdict("searched", *measures, reason, about, bound=bound), findings

@@ -10,7 +10,7 @@ import numpy as np
 from skeverywhere._core.link import Link
 from skeverywhere._forms.claim import Attempt
 from skeverywhere._table.domain import Domain
-from skeverywhere._verify.evaluations import Scales
+from skeverywhere._verify.evaluations import Evaluations, Scales
 from skeverywhere._verify.probes.base import Subject
 
 BLACK_BOX = "The function is a black box, so a larger error may exist."
@@ -34,6 +34,10 @@ class Reference(ABC):
     @abstractmethod
     def prove(self, subject: Subject, claim: Distance) -> Attempt:
         """Try a proof. The function is then evaluated at its suspects."""
+
+    def objection(self, evaluations: Evaluations) -> str:
+        """Say how the function's own values contradict what was read of it, if they do."""
+        return ""
 
 
 @dataclass(frozen=True)

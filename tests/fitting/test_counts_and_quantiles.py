@@ -234,7 +234,7 @@ def test_approximates_is_on_the_prediction(loss):
     assert 0.6 < np.abs(model.predict(rows) - simulator(rows)).max() <= 0.8
     for verdict in model.certificate_.verdicts["near"], verify(model, Approximates(simulator, 0.8)):
         error = abs(model.predict(verdict.rows) - simulator(verdict.rows))[0]
-        assert (verdict.status, verdict.worst) == ("searched", pytest.approx(error))
+        assert (verdict.status, verdict.worst) == ("proved", pytest.approx(error))
     with pytest.raises(InfeasibleToleranceError):
         fit(simulator, 0.05)
     with pytest.raises(ValueError, match="needs a number"):

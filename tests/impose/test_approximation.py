@@ -72,8 +72,10 @@ def minimax_error(x, y, degree, scales=1.0):
 def test_the_tolerance_holds_on_a_grid(model, relative):
     fit = approximate(wave, SQUARE, Relative(2e-3) if relative else 2e-3, model=model)
     errors = np.abs(fit.predict(GRID) - wave(GRID)) / (wave(GRID) if relative else 1)
-    assert (fit.certificate_.status, verdict(fit).status) == ("optimal", "searched")
+    status = "searched" if model == "kernel" else "proved"
+    assert (fit.certificate_.status, verdict(fit).status) == ("optimal", status)
     assert errors.max() <= min(2e-3, 1.02 * verdict(fit).worst)
+    assert not errors.max() > verdict(fit).bound
 
 
 def test_a_network_with_a_shape():
@@ -218,8 +220,8 @@ def test_required_cases_that_a_low_degree_cannot_meet_get_a_higher_one():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_check_that_the_budget_cut_short_is_named(seed):
-    def cone(X):
-        return np.linalg.norm(X - [0.31, 0.62, 0.47, 0.73], axis=1)
+    def cone(X):  # The conversion makes it a black box.
+        return np.linalg.norm(np.asarray(X, float) - [0.31, 0.62, 0.47, 0.73], axis=1)
 
     box = Box(dict.fromkeys(range(4), (0, 1)))
     with pytest.warns(ConvergenceWarning, match="evaluations were left to check"):
@@ -248,10 +250,8 @@ def test_a_tolerance_just_above_the_rounding_is_met(tolerance):
     assert np.abs(fit.predict(POINTS) - exp(POINTS)).max() <= tolerance
 
 
-@pytest.mark.filterwarnings(
-    "ignore:The fit did not converge. Its objective", "ignore:The tolerance reached"
-)
-@pytest.mark.parametrize("decades", [4, 8, 10])
+@pytest.mark.filterwarnings("ignore:The tolerance reached")
+@pytest.mark.parametrize("decades", [4, 7, 8, 10])
 @pytest.mark.parametrize("smallest", [False, True])
 def test_a_relative_tolerance_is_met_over_many_decades(decades, smallest):
     def power(X):
@@ -262,6 +262,7 @@ def test_a_relative_tolerance_is_met_over_many_decades(decades, smallest):
     )
     fit = approximate(power, LINE, tolerance, model=model)
     assert np.abs(fit.predict(POINTS) / power(POINTS) - 1).max() <= 1e-3
+    assert fit.certificate_.status in (("optimal", "local") if decades > 7 else ("optimal",))
 
 
 def test_a_miss_too_small_to_prove_ends_the_rounds():
@@ -334,8 +335,8 @@ def test_a_classifier_stays_near_a_probability():
     assert 0.04 < np.abs(model.predict_proba(POINTS)[:, 1] - chance(POINTS)).max() <= 0.05
 
 
-@pytest.mark.parametrize(("tolerance", "status"), [(0.24, "refuted"), (0.26, "searched")])
-def test_verify_measures_any_model_and_never_proves(tolerance, status):
+@pytest.mark.parametrize(("tolerance", "status"), [(0.24, "refuted"), (0.26, "proved")])
+def test_verify_measures_another_library_s_model(tolerance, status):
     line = LinearRegression().fit([[0], [1]], [0, 1])
     found = verify(line, Approximates(lambda X: X[:, 0] ** 2, tolerance), LINE)
     assert (found.status, found.worst) == (status, pytest.approx(0.25, rel=1e-4))

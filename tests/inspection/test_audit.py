@@ -100,7 +100,7 @@ def test_a_surrogate_keeps_its_requirement_when_its_function_is_dropped():
     model = pickle.loads(pickle.dumps(model.set_params(constraints=None)))
     row = audit(model, X_test[["a"]], simulator(X_test)).to_frame().loc["function"]
     assert row.asks == "Approximates(function='simulator', tolerance=0.001)"
-    assert row.verdict == "searched"
+    assert row.verdict == "proved"
     assert abs(model.predict(X_test[["a"]]) - simulator(X_test)).max() <= row.worst <= 1e-3
 
 

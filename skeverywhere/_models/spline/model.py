@@ -1,10 +1,12 @@
 """The public spline model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.problem import Problem
@@ -50,6 +52,9 @@ class Spline(Linear):
         the squared effects of labels. "auto" gives each effect the weight that maximises the
         marginal likelihood of the unconstrained fit. Neither depends on the unit of the target or
         of `sample_weight`.
+    knots : dict of {column: list of float}, default=None
+        The places of the knots in some columns, by name or position, instead of `n_knots`. The
+        domain's ends are added, and any knots beyond them are left out.
 
     Examples
     --------
@@ -73,17 +78,30 @@ class Spline(Linear):
         degree: int = 2,
         interactions: int | str | Sequence[Sequence[Any]] = 0,
         smoothing: float | str = "auto",
+        *,
+        knots: Mapping[Any, Sequence[float]] | None = None,
     ) -> None:
         self.n_knots = n_knots
         self.degree = degree
         self.interactions = interactions
         self.smoothing = smoothing
+        self.knots = knots
 
     def _keeps_directions(self, *, is_encoded: bool) -> bool:
         return not self.interactions
 
+    @property
+    def _most_knots(self) -> int:
+        return max([self.n_knots, *map(len, (self.knots or {}).values())])
+
+    def _given_knots(self, domain: Domain) -> dict[int, np.ndarray]:
+        knots = {domain.axis(key): np.array(x, float) for key, x in (self.knots or {}).items()}
+        if keys := [domain.keys[j] for j in knots if domain.axes[j].labels is not None]:
+            raise ValueError(f"Column {keys[0]!r} holds labels, and so takes no knots.")
+        return knots
+
     def _n_weights(self, rows: Rows) -> float:
-        return (self.n_knots + self.degree) * super()._n_weights(rows)
+        return (self._most_knots + self.degree) * super()._n_weights(rows)
 
     def _validate(self) -> None:
         if check_count("n_knots", self.n_knots, minimum=2) > LARGEST_N_FEATURES:
@@ -92,6 +110,13 @@ class Spline(Linear):
             raise ValueError(f"degree must be at most {LARGEST_DEGREE}; got {self.degree}.")
         if not (isinstance(self.smoothing, str) and self.smoothing == "auto"):
             check_number("smoothing, unless 'auto',", self.smoothing, positive=True)
+        if not isinstance(self.knots, Mapping | None) or not all(
+            map(_are_knots, (self.knots or {}).values())
+        ):
+            raise ValueError(
+                f"knots must be a dict from columns to lists of up to {LARGEST_N_FEATURES:,} "
+                f"finite numbers, such as {{'age': [18, 65]}}; got {self.knots!r:.60}."
+            )
         match self.interactions:
             case Integral():
                 check_count("interactions", self.interactions, minimum=0)
@@ -105,11 +130,16 @@ class Spline(Linear):
                     f"more columns, such as [('age', 'hours')]; got {self.interactions!r}."
                 )
 
-    def _n_cells(self) -> int:
+    def _n_cells(self, domain: Domain) -> int:
         """Return about how many coefficients the largest effect has."""
         groups = self.interactions if isinstance(self.interactions, list | tuple) else ()
-        order = max(map(len, groups), default=2 if self.interactions else 1)
-        return int(self.n_knots + self.degree) ** order
+        knots = self._given_knots(domain)
+        sizes = [
+            int(self.degree + (len(knots[j]) if j in knots else self.n_knots))
+            for j in range(len(domain.axes))
+        ]
+        cells = (math.prod(sizes[j] for j in _positions(group, domain)) for group in groups)
+        return max([max(sizes) ** (2 if self.interactions and not groups else 1), *cells])
 
     def _fit_features(self, problem: Problem, seed: int) -> SplineFeatures:
         if problem.group.size > 1:
@@ -119,12 +149,14 @@ class Spline(Linear):
         assert problem.domain is not None
         _check_labels(problem.domain)
         _check_size(len(problem.domain.axes), problem)
-        weight = problem.weight.numpy()
+        weight, knots = problem.weight.numpy(), self._given_knots(problem.domain)
         bases = tuple(
-            CurveBasis.fit(axis, x, weight, self.n_knots, self.degree)
+            CurveBasis.fit(axis, x, weight, knots.get(j, self.n_knots), self.degree)
             if axis.labels is None
             else LevelBasis.fit(len(axis.labels), x, weight)
-            for axis, x in zip(problem.domain.axes, problem.train.data.T, strict=True)
+            for j, (axis, x) in enumerate(
+                zip(problem.domain.axes, problem.train.data.T, strict=True)
+            )
         )
         main = tuple(Effect((i,), (basis.size,)) for i, basis in enumerate(bases))
         additive = _affordable(SplineFeatures(bases, main), problem)
@@ -156,6 +188,12 @@ class Spline(Linear):
             fit = choose_smoothing(additive, problem)
             pairs = best_pairs(smooth, problem.train, fit, int(wanted))
         return tuple(Effect(pair, tuple(ranks[i] for i in pair)) for pair in pairs)
+
+
+def _are_knots(values: Any) -> bool:
+    x = np.asarray(values)
+    is_list = x.ndim == 1 and x.dtype.kind in "iuf" and len(x) <= LARGEST_N_FEATURES
+    return is_list and bool(np.isfinite(x).all())
 
 
 def _pair_rank(basis: Basis) -> int:

@@ -35,6 +35,7 @@ class Finding(NamedTuple):
     points: np.ndarray | None = None  # The rows that show it, if the user should see them.
     words: str = ""
     stencils: np.ndarray | None = None  # The worst places, for a fit to add.
+    objection: str = ""  # Why no proof can be trusted, if what it read is not what the search saw.
 
 
 class Breaches(NamedTuple):
@@ -80,6 +81,10 @@ class Probe(ABC):
     def stated(self, value: float) -> float:
         """Return a value of the measure in the user's units."""
         return value
+
+    def assurance(self, bound: float) -> str:
+        """Return what a verdict that is proved should say of its bound."""
+        return ""
 
     def reach(self, subject: Subject) -> Reach:
         """Say how far beyond the domain a proof of it holds."""

@@ -1,0 +1,1 @@
+"""Formulas, and the bound on a model's error against one, by Taylor models."""
