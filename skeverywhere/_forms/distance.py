@@ -23,7 +23,7 @@ from skeverywhere._forms.trees import TreeEnsemble
 from skeverywhere._table.domain import Domain
 
 LOOSE = "the bound on the distance is above the tolerance, though no row was found that is"
-THROUGH_ZERO = "an error of 100% or more, relative to a line, is not bounded"
+THROUGH_ZERO = "an error of 100% or more, relative to a line that nears zero, is not bounded"
 
 
 class Prediction(NamedTuple):
@@ -103,10 +103,17 @@ def prove_distance(
     except Unsupported as error:
         return Attempt.failure(domain, str(error))
     suspects = np.array([rows_of(point, domain)[0] for point in peak.points])
-    # A line is looked at only at the ends of each cell. Between them it might pass through zero.
-    if scales is not None and not sums[1].trees and peak.bound >= 1:
+    # A line is looked at only at the ends of each cell. An error of 100% may peak between them.
+    if scales is not None and peak.bound >= 1 and _crosses(sums[1], scales(np.zeros(1)).item()):
         return Attempt(False, suspects, peak.reason or THROUGH_ZERO)
     return Attempt(not peak.reason, suspects, peak.reason, max(peak.bound, 0.0))
+
+
+def _crosses(line: _Sum, floor: float) -> bool:
+    """Say whether a line's prediction may pass a place where its scale has a corner."""
+    ends = [sum(pick(terms) for terms in line.terms) for pick in (np.min, np.max)]
+    low, high = line.output.predictions(np.array(ends))
+    return not line.trees and any(low <= corner <= high for corner in (-floor, floor))
 
 
 def _leaves(sums: Sequence[_Sum], columns: Columns) -> tuple[Grid, list[list[Leaves]]]:

@@ -9,7 +9,7 @@ from sklearn.utils import gen_batches
 from skeverywhere._forms.decision.leaves import Leaves, packed, unpacked
 from skeverywhere._forms.decision.table import CAPACITY, Table, lowest_bit
 
-N_TRIED = 16  # Splits of each box, whose two sides are bounded before one is chosen.
+N_TRIED = 6  # Splits of each box, whose two sides are bounded before one is chosen.
 
 
 class Boxes(NamedTuple):
@@ -44,9 +44,13 @@ class Brancher:
         weights = _importance(Leaves(table.boxes, table.values), table.owners)
         for part, left in enumerate(grid.splits):
             bits = unpacked(left, grid.sizes[part])
-            n_changes = (bits[:, 1:] != bits[:, :-1]).sum(axis=1)
-            self._is_ordered.append(n_changes.max(initial=0) <= 1)
-            left = left[np.flatnonzero(n_changes)[np.argsort(bits[n_changes > 0].sum(axis=1))]]
+            self._is_ordered.append(np.diff(bits).sum(axis=1).max(initial=0) <= 1)
+            if (
+                not self._is_ordered[-1] and grid.sizes[part] <= CAPACITY
+            ):  # One label, or any other.
+                bits = np.vstack([bits, np.eye(grid.sizes[part], dtype=bool)])
+            bits = bits[np.diff(bits).any(axis=1)]
+            left = packed(bits[np.argsort(bits.sum(axis=1), kind="stable")])
             # Each word of splits offers one of them for a trial.
             for rows in gen_batches(len(left), CAPACITY) if len(left) and not is_late() else ():
                 both = grid.sides(part, left[rows])
@@ -105,10 +109,10 @@ class Brancher:
             boxes[rows] &= self._sides[kept]
             masks[rows] &= self._masks[kept]
         losses = (uppers[:, None, None] - bounds.clip(min=cut)).clip(min=0)
-        merits = (losses + 1e-2 * (uppers - cut)[:, None, None]).prod(axis=2)
+        merits = (losses + 0.2 * (uppers - cut)[:, None, None]).prod(axis=2)
         best = np.where(is_tried & ~is_forced, merits, -1).argmax(axis=1)
         uppers = np.minimum(uppers, bounds.max(axis=2).min(axis=1))
-        is_split = np.asarray(~is_forced.any(axis=1))
+        is_split = np.asarray((is_tried & ~is_forced).any(axis=1))
         chosen = splits[is_split, best[is_split]]
         halves = Boxes(
             (boxes[is_split, None] & self._sides[chosen]).reshape(-1, boxes.shape[1]),

@@ -15,11 +15,10 @@ from skeverywhere._forms.decision.leaves import MOST_WORDS, TOO_LARGE, Grid, Lea
 from skeverywhere._forms.decision.table import CAPACITY, Problem, Table, depth_of
 
 # Work is counted in words of masks, of which a core bounds about 10**8 in a second.
-BATCH_WORK, ASCENT_WORK, FIT_WORK = 400_000, 1_000_000, 4 * 10**8
-ASCENT_SHARE = 0.1
+BATCH_WORK, ASCENT_WORK, FIT_WORK = 200_000, 1_000_000, 4 * 10**8
+ASCENT_SHARE, GLANCE = 0.05, 10**7
 MOST_BYTES = 2**27  # Of the open boxes. Beyond that the search goes depth first.
 N_KEPT = 32  # Of the best points.
-MERGED_DEPTH = 1
 OUT_OF_WORK = "a fit spends only so much on a proof; verify, with its time_limit, may find one"
 CLOSE = "it fails, or holds, by less than the rounding of the model's own sums"
 
@@ -82,10 +81,12 @@ def maximise(
     is_open |= scope.is_late and not is_refuted
     patience = failing if is_refuted and failing is not None else patience
     left = min(patience, most) if scope.sharpens and not is_open else 0
-    for k, search in enumerate(searches):
-        if left > 0:
-            left -= search.run(max(each.best for each in searches), math.inf, left)
-        bounds[k] = min(bounds[k], search.bound + rounding.model)
+    # A glance at each finds a high point. The hardest goes last, so that the others are bounded.
+    for share, order in (GLANCE, searches), (math.inf, searches[::-1]):
+        for search in order if len(searches) > 1 or share > GLANCE else ():
+            if left > 0:
+                left -= search.run(max(each.best for each in searches), math.inf, min(share, left))
+    bounds = [min(b, each.bound + rounding.model) for b, each in zip(bounds, searches, strict=True)]
     reason = CLOSE
     if is_open:
         reason = next((each.excuse for each in searches if each.excuse), LATE)
@@ -180,7 +181,7 @@ class Search:
         def is_late() -> bool:
             return self._scope.is_late
 
-        most = CAPACITY * max(depth_of(sums), MERGED_DEPTH)
+        most = CAPACITY * depth_of(sums)
         n_words, n_splits = self._table.every.size, list(map(len, grid.splits))
         if n_words * sum(n_splits) > MOST_WORDS // 2:
             return None

@@ -83,7 +83,7 @@ class Table:
     def upper(self, masks: np.ndarray) -> np.ndarray:
         """Bound the score where only the leaves of a mask are reached."""
         self.work += masks.size
-        tops = self._values.take(lowest_bit(masks) + self._offsets)
+        tops = self._values.take(lowest_bit(masks) + self._offsets, mode="clip")
         tops = tops.max(axis=-2) if self.shape[0] > 1 else tops[..., 0, :]
         if len(self._firsts) == 1:
             return self._score(tops @ np.ones(self.shape[1]))
