@@ -82,6 +82,8 @@ class _Shape(Requirement):
 
     def _ask(self, domain: Domain, response: Response) -> list[Probe]:
         ends = _ends(*self._range())
+        if response.labels:  # A shape is that of one class, even among probabilities.
+            response.position(self.label, type(self).__name__)
         quantities = response.quantities(self.label, type(self).__name__)
         j = domain.axis(self.column)
         if not domain.axes[j].ordered:
@@ -350,7 +352,8 @@ class Indifferent(Requirement):
         return tuple(sorted(axes))
 
     def _is_about_all(self, response: Response) -> bool:
-        return self.label is None and len(response.labels) > 2
+        """Say whether it limits every lead. Probabilities are limited one by one instead."""
+        return self.label is None and len(response.labels) > 2 and not response.are_probabilities
 
     def _about(self, response: Response) -> str:
         if self._is_about_all(response):

@@ -125,7 +125,7 @@ class Outputs(NamedTuple):
     evaluate: Evaluate
     method: str  # Of the estimator, which gives them.
     enclose: Enclose | None = None
-    reading: Reading | None = None  # Of another library's model, in terms of these outputs.
+    reading: Reading | None = None  # Of another library's model. Its scores take raw rows.
 
 
 def _subject(estimator: Any, outputs: Outputs) -> Subject:
@@ -209,6 +209,7 @@ def _as_read(
     steps = innermost(estimator)[0]
     if reading.on_sparse and sparse.issparse(transformed(steps, domain.rows(domain.low[None]))):
         reading = reading._replace(form=reading.on_sparse())
+    scores, reading = reading.scores, reading._replace(scores=getattr(estimator, plain.method))
     if reading.are_probabilities:
         response = plain.response._replace(score="probability", are_probabilities=True)
         return plain._replace(response=response, reading=reading)
@@ -217,12 +218,14 @@ def _as_read(
         return unread
     if link is not None and link.is_identity:
         return plain._replace(reading=reading)
-    if (scores := reading.scores) is not None:
-        evaluate = _on_points(lambda X: scores(transformed(steps, X)), domain)
+    if scores is not None:
+        reading = reading._replace(scores=lambda X: scores(transformed(steps, X)))
     elif hasattr(estimator, "decision_function"):
-        evaluate = _on_points(estimator.decision_function, domain)
+        reading = reading._replace(scores=estimator.decision_function)
     else:
         return unread
+    assert reading.scores is not None
+    evaluate = _on_points(reading.scores, domain)
     points = domain.at(np.random.default_rng(0).random((N_CHECKS, len(domain.axes))))
     outputs = evaluate(points)
     response = Response(outputs.shape[1], IDENTITY, labels, "decision function")

@@ -88,6 +88,9 @@ class RoundedLink(Link):
 
     def predictions(self, outputs: ArrayLike) -> np.ndarray:
         with np.errstate(over="ignore"):
+            if self._link is LOGIT:  # Each step is rounded.
+                odds = np.exp(-np.asarray(outputs, dtype=np.float64)).astype(self._dtype)
+                return (1 / (1 + odds)).astype(np.float64)
             return self._link.predictions(outputs).astype(self._dtype).astype(np.float64)
 
     def outputs(self, predictions: ArrayLike) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Sums of decision trees."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,7 @@ from skeverywhere._forms.claim import Attempt, Claim, Indifference, Readout, Uns
 from skeverywhere._forms.decision.cells import Columns
 from skeverywhere._forms.decision.claims import Decision
 from skeverywhere._forms.decision.nodes import LEAF, Nodes, Tree
+from skeverywhere._forms.decision.order import neighbours
 from skeverywhere._forms.signs import Trend, follows
 
 __all__ = ["LEAF", "Tree", "TreeEnsemble", "trees_follow"]
@@ -62,6 +64,8 @@ class TreeEnsemble(Form):
             decision = self._decision(claim.weights, scope)
             if claim.axis is None:
                 return decision.value(claim.limit)
+            if claim.limit >= 0 and self._is_in_order(claim.weights, claim.axis, scope):
+                return Attempt.success(scope.domain, 0.0)
             return decision.slope(claim.axis, claim.limit)
         except Unsupported as error:
             return Attempt.failure(scope.domain, str(error))
@@ -94,6 +98,14 @@ class TreeEnsemble(Form):
         if reason or claim.limit < 0:
             return Attempt.failure(scope.domain, STEPS)
         return Attempt.success(scope.domain, 0.0)
+
+    def _is_in_order(self, weights: np.ndarray, axis: int, scope: Scope) -> bool:
+        """Say whether no tree by itself ever rises along a column, as after a repair."""
+        nodes, columns = self._nodes(weights), Columns(scope.domain, [scope.readout], self.blanks)
+        with suppress(Unsupported):
+            pairs = neighbours(nodes, columns, axis, with_missing=False)
+            return all(not scope.is_late and (np.diff(nodes.value[p]) <= 0).all() for p in pairs)
+        return False
 
     def _decision(self, weights: np.ndarray, scope: Scope) -> Decision:
         columns = Columns(scope.domain, [scope.readout], self.blanks)

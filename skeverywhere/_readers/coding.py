@@ -35,6 +35,7 @@ class Coding:
 
     convert: Callable[[Any], np.ndarray] = as_numbers
     discrete: tuple[int, ...] = ()  # The inputs that are taken for categories.
+    is_literal: bool = False  # Whether None may differ from NaN in those.
 
     def transform(self, X: Any) -> np.ndarray:
         inputs = self.convert(X)
@@ -53,6 +54,21 @@ def constant(output: int, value: float) -> Tree:
     return Tree(
         output, zero + LEAF, np.zeros(1), {}, zero > 0, zero, zero, np.array([value], float)
     )
+
+
+def changed(old: Sequence[Tree], new: Sequence[Tree]) -> bool:
+    """Say whether any leaf of some trees has another value."""
+    pairs = zip(old, new, strict=True)
+    return any((a.value != b.value)[a.feature == LEAF].any() for a, b in pairs)
+
+
+def averaged(tree: Tree, weights: np.ndarray) -> np.ndarray:
+    """Return the leaves' values, and for each split their mean by the leaves' weights."""
+    sums, totals = (tree.value * weights).tolist(), weights.tolist()
+    for node in np.flatnonzero(tree.feature != LEAF)[::-1].tolist():
+        left, right = tree.left[node], tree.right[node]
+        sums[node], totals[node] = sums[left] + sums[right], totals[left] + totals[right]
+    return np.where(tree.feature == LEAF, tree.value, sums / np.maximum(totals, 1e-300))
 
 
 def members(bitset: np.ndarray) -> list[int]:

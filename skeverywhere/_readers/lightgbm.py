@@ -1,5 +1,7 @@
 """Trees that LightGBM has grown, read from the text in which it stores them."""
 
+import copy
+import pickle
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +11,20 @@ from skeverywhere._core.link import IDENTITY, LOG, LOGIT, Link
 from skeverywhere._forms.base import Clipped, Form, Unread
 from skeverywhere._forms.trees import LEAF, Tree, TreeEnsemble
 from skeverywhere._models.boosting import BoostedFunction
-from skeverywhere._readers.coding import Coding, as_numbers, discrete_inputs, members
+from skeverywhere._readers.coding import (
+    Coding,
+    as_numbers,
+    averaged,
+    changed,
+    discrete_inputs,
+    members,
+)
 from skeverywhere._readers.registry import Reading, reads
 from skeverywhere._table.columns import container_of
 
 ZERO = float(np.float32(1e-35))  # LightGBM reads any number up to this size as 0.
 IS_CATEGORICAL, MISSING_LEFT, ZERO_IS_MISSING, NAN_IS_MISSING = 1, 2, 4, 8  # In a decision_type.
+TREE, END = "\nTree=", "\nend of trees\n"
 LINKS: dict[str, Link] = {
     **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], IDENTITY),
     **dict.fromkeys(["mape", "lambdarank", "rank_xendcg", "custom"], IDENTITY),
@@ -39,10 +49,7 @@ class Text(NamedTuple):
     @classmethod
     def of(cls, booster: Any) -> "Text":
         """Read the trees that predict, which after early stopping may not be all."""
-        blocks = booster.model_to_string().partition("\nend of trees\n")[0].split("\nTree=")
-        head, *trees = (
-            dict(line.partition("=")[::2] for line in block.split("\n")) for block in blocks
-        )
+        head, *trees = map(_record, booster.model_to_string().partition(END)[0].split(TREE))
         return cls(head, trees)
 
     @property
@@ -101,15 +108,45 @@ def _model(model: Any) -> Reading:
         return Reading(Unread(LINEAR_LEAVES), link, scores)
     form = text.ensemble()
     coding = Coding(partial(_coded, booster.pandas_categorical), discrete_inputs(form.trees))
-    return Reading(form, link, scores, (coding,))
+
+    def rewritten(new: TreeEnsemble) -> Any:
+        other = with_leaves(booster, form, new, text.n_averaged)
+        return copy.deepcopy(model, {id(booster): other})
+
+    return Reading(form, link, scores, (coding,), rewritten=rewritten)
+
+
+def with_leaves(booster: Any, old: TreeEnsemble, new: TreeEnsemble, factor: float) -> Any:
+    """Return a copy of a booster that was read as `old`, with `factor` times the new leaves."""
+    body, end, tail = booster.model_to_string(num_iteration=-1).partition(END)
+    head, *blocks = body.split(TREE)
+    for t, (before, tree) in enumerate(zip(old.trees, new.trees, strict=True)):
+        if changed([before], [tree]):
+            record, is_leaf = _record(blocks[t]), tree.feature == LEAF
+            weights = np.zeros(len(is_leaf))
+            weights[is_leaf] = _field(record, "leaf_weight", float)
+            values = factor * averaged(tree, weights)
+            for name, part in ("leaf_value", is_leaf), ("internal_value", ~is_leaf):
+                line = f"\n{name}={' '.join(map(repr, values[part].tolist()))}"
+                blocks[t] = blocks[t].replace(f"\n{name}={record[name]}", line)
+    head = head.replace(f"\ntree_sizes={_record(head)['tree_sizes']}", "")  # They are optional.
+    other = pickle.loads(pickle.dumps(booster))  # A copy would forget the best iteration.
+    return other.model_from_string(TREE.join([head, *blocks]) + end + tail)
+
+
+def _record(block: str) -> Record:
+    return dict(line.partition("=")[::2] for line in block.split("\n"))
 
 
 def _coded(categories: list[list[Any]] | None, X: Any) -> np.ndarray:
     """Code pandas' categorical columns by the categories of the fit, which come in their order."""
     if container_of(X) != "pandas":
         return as_numbers(X)
-    learned = iter(categories or ())
-    return as_numbers(X, lambda _, column: column.categories and next(learned, column.categories))
+    coded = [j for j, dtype in enumerate(X.dtypes) if dtype == "category"]
+    if categories is not None and len(coded) != len(categories):
+        raise ValueError("LightGBM needs the categorical columns that it was fitted on")
+    learned = dict(zip(coded, categories or (), strict=False))
+    return as_numbers(X, lambda j, column: learned.get(j, column.categories))
 
 
 def _field(record: Record, name: str, dtype: type = int) -> np.ndarray:

@@ -25,6 +25,8 @@ class Reading(NamedTuple):
     steps: tuple[Any, ...] = ()  # What the model itself does to its rows, before the form.
     are_probabilities: bool = False  # Whether f is the probability of each class.
     on_sparse: Callable[[], Form] | None = None  # The form, if sparse rows give another.
+    # Returns a copy of the model with the leaves or coefficients of a form of the same shape.
+    rewritten: Callable[[Any], Any] | None = None
 
 
 Reader = TypeVar("Reader", bound=Callable[[Any], Form | Reading])

@@ -1,6 +1,8 @@
 """scikit-learn's trees, forests, gradient boosting and histogram boosting."""
 
+import copy
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from skeverywhere._readers.coding import (
     NO_LABEL,
     Coding,
     as_numbers,
+    averaged,
+    changed,
     constant,
     last_that_rounds_to,
     members,
@@ -35,7 +39,17 @@ def _forest(model: Any) -> Reading:
         shape = _tree(part.tree_)
         trees += [shape._replace(output=k, value=value) for k, value in enumerate(values.T)]
     form = TreeEnsemble(trees, model.n_features_in_, values.shape[1])
-    return Reading(form, steps=(Coding(),), are_probabilities=is_classifier(model))
+
+    def rewritten(new: TreeEnsemble) -> Any:
+        other, width = copy.deepcopy(model), form.n_outputs
+        for t, part in enumerate(getattr(other, "estimators_", [other])):
+            own = slice(t * width, (t + 1) * width)
+            _write(part.tree_, trees[own], new.trees[own], len(parts))
+        return other
+
+    return Reading(
+        form, steps=(Coding(),), are_probabilities=is_classifier(model), rewritten=rewritten
+    )
 
 
 @reads("sklearn", "GradientBoostingRegressor", "GradientBoostingClassifier")
@@ -52,7 +66,14 @@ def _gradient_boosting(model: Any) -> Reading:
         value = model.learning_rate * part.tree_.value.ravel()
         trees.append(_tree(part.tree_)._replace(output=k, value=value))
     form = TreeEnsemble(trees, model.n_features_in_, len(start))
-    return Reading(form, _link(model), steps=(Coding(),))
+
+    def rewritten(new: TreeEnsemble) -> Any:
+        other = copy.deepcopy(model)
+        for t, part in enumerate(other.estimators_.flat, len(start)):
+            _write(part.tree_, [trees[t]], [new.trees[t]], 1 / model.learning_rate)
+        return other
+
+    return Reading(form, _link(model), steps=(Coding(),), rewritten=rewritten)
 
 
 @reads("sklearn", "HistGradientBoostingRegressor", "HistGradientBoostingClassifier")
@@ -64,9 +85,24 @@ def _histogram_boosting(model: Any) -> Reading:
     for predictors in model._predictors:
         trees += [_predictor(each, k, order) for k, each in enumerate(predictors)]
     convert = as_numbers if model._preprocessor is None else partial(_encoded, model, order)
-    coding = Coding(convert, tuple(np.flatnonzero(is_label).tolist()))
+    coding = Coding(convert, tuple(np.flatnonzero(is_label).tolist()), is_literal=True)
     form = TreeEnsemble(trees, n_inputs, len(start))
-    return Reading(form, _link(model), model._raw_predict, (coding,))
+
+    def rewritten(new: TreeEnsemble) -> Any:
+        other = copy.deepcopy(model)
+        for t, predictor in enumerate(chain(*other._predictors), len(start)):
+            if changed([trees[t]], [new.trees[t]]):
+                predictor.nodes["value"] = averaged(new.trees[t], predictor.nodes["count"] * 1.0)
+        return other
+
+    return Reading(form, _link(model), model._raw_predict, (coding,), rewritten=rewritten)
+
+
+def _write(tree: Any, old: list[Tree], new: list[Tree], factor: float) -> None:
+    """Give a tree the values of another for each of its outputs, times a factor."""
+    if changed(old, new):
+        values = [averaged(each, tree.weighted_n_node_samples) for each in new]
+        tree.value[...] = factor * np.transpose(values).reshape(tree.value.shape)
 
 
 def _link(model: Any) -> Link | None:

@@ -122,7 +122,8 @@ class Walk:
     def coding(self, step: Coding, X: Any) -> Any:
         if step.discrete:
             self.check_discrete("the model", values := numbers(X)[:, step.discrete])
-            self.add_literal(values)
+            if step.is_literal:
+                self.add_literal(values)
         inputs = step.transform(X)
         if np.isnan(inputs[-N_CHECKS:]).any() or np.isnan(inputs[0]).any():
             fault = "takes a value of the domain for a missing one"

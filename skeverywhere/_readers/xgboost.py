@@ -1,5 +1,6 @@
 """XGBoost's models, read from the JSON in which it stores them. It computes in float32."""
 
+import copy
 import json
 from functools import partial
 from itertools import pairwise
@@ -8,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from skeverywhere._core.link import IDENTITY, LOG, LOGIT, Link
+from skeverywhere._forms.additive import Line
 from skeverywhere._forms.base import Form, Unread
-from skeverywhere._forms.network import Layer, Perceptron
+from skeverywhere._forms.single_line import EPS32, SingleLine
 from skeverywhere._forms.trees import LEAF, Tree, TreeEnsemble
 from skeverywhere._readers.coding import (
     NO_LABEL,
     Coding,
     as_numbers,
+    changed,
     constant,
     discrete_inputs,
     last_that_rounds_to,
@@ -22,7 +25,6 @@ from skeverywhere._readers.coding import (
 from skeverywhere._readers.registry import Reading, reads
 from skeverywhere._table.columns import Column
 
-EPS32 = float(np.finfo(np.float32).eps)
 LINKS: dict[str, Link] = {
     **dict.fromkeys(["binary:logistic", "reg:logistic"], LOGIT),
     **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], LOG),
@@ -39,7 +41,7 @@ Record = dict[str, Any]
 @reads("xgboost", "XGBModel", "XGBRegressor", "XGBClassifier", "XGBRanker")
 @reads("xgboost", "XGBRFRegressor", "XGBRFClassifier")
 def _model(model: Any) -> Reading:
-    learner = json.loads(model.get_booster().save_raw("json"))["learner"]
+    learner = _stored(model)["learner"]
     sizes, is_classifier = learner["learner_model_param"], hasattr(model, "classes_")
     if is_classifier and int(sizes["num_target"]) > 1:
         return Reading(Unread("a classifier with several labels for each row is not read"), None)
@@ -50,7 +52,8 @@ def _model(model: Any) -> Reading:
     reading = Reading(Unread(""), known, partial(model.predict, output_margin=True))
     missing = np.nan if model.missing is None else float(model.missing)
     if learner["gradient_booster"]["name"] == "gblinear":
-        return reading._replace(form=_line(learner, start, missing), steps=(Coding(_filled),))
+        line, rewritten = _line(learner, start, missing), partial(_with_line, model, start[0])
+        return reading._replace(form=line, steps=(Coding(_filled),), rewritten=rewritten)
 
     form = _ensemble(model, learner, start, missing)
     labels = partial(_labels, _forest(learner))
@@ -61,7 +64,44 @@ def _model(model: Any) -> Reading:
             return Unread(TWO_BLANKS.format(missing))
         return _ensemble(model, learner, start, 0.0)
 
-    return reading._replace(form=form, steps=(coding,), on_sparse=on_sparse)
+    rewritten = partial(_with_leaves, model, form)
+    return reading._replace(form=form, steps=(coding,), on_sparse=on_sparse, rewritten=rewritten)
+
+
+def _stored(model: Any) -> Record:
+    return json.loads(model.get_booster().save_raw("json"))
+
+
+def _loaded(model: Any, stored: Record) -> Any:
+    other = copy.deepcopy(model)
+    other.get_booster().load_model(bytearray(json.dumps(stored, ensure_ascii=False).encode()))
+    return other
+
+
+def _shortest(numbers: np.ndarray) -> list[float]:
+    """Round to float32, in the few digits that XGBoost itself would write."""
+    return numbers.astype(np.float32).astype(str).astype(np.float64).tolist()
+
+
+def _with_line(model: Any, start: float, line: Line) -> Any:
+    stored, weights = _stored(model), np.vstack([line.coef.T, line.intercept - start])
+    stored["learner"]["gradient_booster"]["model"]["weights"] = _shortest(weights.ravel())
+    return _loaded(model, stored)
+
+
+def _with_leaves(model: Any, old: TreeEnsemble, new: TreeEnsemble) -> Any:
+    stored, t = _stored(model), old.n_outputs  # The first trees are the constants.
+    for record, _, weight in _predicting(model, stored["learner"]):
+        nodes = _nodes(record)
+        name, places = _places(record, nodes)
+        own, t = slice(t, t + len(places)), t + len(places)
+        if changed(old.trees[own], new.trees[own]):
+            is_leaf = new.trees[own][0].feature == LEAF
+            values = np.array([tree.value[is_leaf] for tree in new.trees[own]]) / weight
+            where = places[:, is_leaf].ravel().tolist()
+            for place, value in zip(where, _shortest(values.ravel()), strict=True):
+                record[name][place] = value
+    return _loaded(model, stored)
 
 
 def _single(numbers: Any) -> np.ndarray:
@@ -69,12 +109,10 @@ def _single(numbers: Any) -> np.ndarray:
 
 
 def _line(learner: Record, start: np.ndarray, missing: float) -> Form:
-    """Return a network of one layer, whose proofs allow for a sum in float32."""
     if np.nan_to_num(missing):
         return Unread(f"gblinear reads {missing} as 0; missing=np.nan would allow a proof")
     weights = _single(learner["gradient_booster"]["model"]["weights"]).reshape(-1, len(start))
-    origin, start = np.zeros(len(weights) - 1), start[[0] * len(start)]  # All share the first.
-    return Perceptron(origin, origin + 1, [Layer(weights[:-1].T, weights[-1])], 1.0, start, EPS32)
+    return SingleLine(weights[:-1].T, weights[-1] + start[0])  # Every output takes the first start.
 
 
 def _filled(X: Any) -> np.ndarray:

@@ -21,14 +21,17 @@ class Tree(NamedTuple):
     value: np.ndarray  # Of a leaf.
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
-        rows, nodes = np.arange(len(inputs)), np.zeros(len(inputs), dtype=int)
-        while (inner := self.feature[nodes] != LEAF).any():
+        rows, ends = np.arange(len(inputs)), np.zeros(len(inputs), dtype=int)
+        while len(rows := rows[self.feature[ends[rows]] != LEAF]):
+            nodes = ends[rows]
             x = inputs[rows, self.feature[nodes]]
             goes_left = np.where(np.isnan(x), self.missing_left[nodes], x <= self.threshold[nodes])
-            for node in self.categories.keys() & set(nodes.tolist()):
-                goes_left[nodes == node] = np.isin(x[nodes == node], self.categories[node])
-            nodes = np.where(inner, np.where(goes_left, self.left[nodes], self.right[nodes]), nodes)
-        return self.value[nodes]
+            visits = np.bincount(nodes, minlength=len(self.feature)) if self.categories else ()
+            for node in (node for node in self.categories if visits[node]):
+                here = np.flatnonzero(nodes == node)
+                goes_left[here] = (x[here, None] == self.categories[node]).any(axis=1)
+            ends[rows] = np.where(goes_left, self.left[nodes], self.right[nodes])
+        return self.value[ends]
 
     def times(self, weight: float) -> "Tree":
         return self._replace(value=weight * self.value)
