@@ -26,11 +26,12 @@ lint: .venv/has-lint .venv/has-inspect
 doc: .venv/has-doc
 	$(ONE_THREAD) $(BIN)/sphinx-build -W --keep-going -b html doc doc/_build/html
 
-# The heavy examples in their quick modes. The first two download a small model each.
+# The heavy examples in their quick modes. The first three download a small model.
 smoke: export MPLBACKEND = agg
 smoke: .venv/has-paper .venv/has-benchmark
 	$(BIN)/python examples/paper/agent_workflows.py --quick
 	$(BIN)/python examples/paper/language_model.py --quick
+	$(BIN)/python examples/benchmarks/one_epoch.py --quick
 	$(BIN)/python examples/applications/adult_invariance.py --quick
 	$(BIN)/python examples/benchmarks/evidence.py --quick
 

@@ -11,27 +11,36 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from skeverywhere._core.batch_losses import mean_over_tokens, without_spikes, worst_by_row
 from skeverywhere._core.dual_step import dual_step, round_down
 from skeverywhere._core.rows import to_device
 
 __all__ = ["IndexedDataset", "PointwiseConstraint"]
 
 _FORMAT_VERSION = 1
+_FIRST_PUSH = 50.0  # The penalty at a row's first visit is that of so many automatic steps.
+_HARD_PUSH = 5.0  # Its cap, where gamma sets none and later visits can do the rest.
+_STREAM_SPAN = 1024  # Rows, which stand for an epoch in the running mean.
 _Number = int | float | np.integer | np.floating
 
 
 class PointwiseConstraint(torch.nn.Module):
-    """Require ``loss <= tolerance`` on every row of a data set.
+    """Require ``loss <= tolerance`` on every row of a data set or a stream.
 
     The module keeps one multiplier λ per row. Called on a batch, it moves those rows'
     multipliers to ``clip(λ + η·(ℓ − c), 0, gamma)``, where ℓ is the loss and c the tolerance,
     and returns the batch mean of ``λ·(ℓ − c)``. Add that to the objective. For several
     constraints, make one instance each and add them all.
 
+    A multiplier takes several visits to grow. So at a row's first visit, and in a stream, the
+    weight in place of λ is that of the augmented Lagrangian's penalty, ``clip(ρ·(ℓ − c), 0,
+    gamma)``.
+
     Parameters
     ----------
-    n_samples : int
-        Number of rows in the whole data set, over all ranks.
+    n_samples : int or None
+        Number of rows in the whole data set, over all ranks. None is for a stream or a single
+        epoch: it needs no index, and keeps no multipliers.
     tolerance : float or array-like of shape (n_samples,)
         Largest acceptable loss, in the loss's own unit. ``inf`` leaves a row free.
     gamma : float, default=5.0
@@ -39,7 +48,7 @@ class PointwiseConstraint(torch.nn.Module):
         ``inf`` makes the constraints hard, and 0 turns them off.
     step_size : "auto" or float, default="auto"
         The step η. ``"auto"`` is ``1 / max(|c|, running mean of |ℓ|)``, which does not depend on
-        the unit of the loss. A number is a fixed step, as in the paper.
+        the unit of the loss, and ρ is 50 times that. A number is both η and ρ, as in the paper.
     warmup : int, default=0
         Number of rows to see, over all ranks, before the multipliers start to move.
         ``3 * n_samples`` is three epochs.
@@ -54,9 +63,12 @@ class PointwiseConstraint(torch.nn.Module):
     Attributes
     ----------
     dual_coef : torch.Tensor of shape (n_samples,)
-        The multipliers, within ``[0, gamma]``.
+        The multipliers, within ``[0, gamma]``. It is empty for a stream.
+    n_visits : torch.Tensor of shape (n_samples,)
+        The number of steps that each row has taken.
     mean_loss : torch.Tensor of shape ()
-        Running mean of ``|ℓ|`` over about one epoch.
+        Running mean of ``|ℓ|`` over about one epoch, or 1,024 rows of a stream. With
+        ``step_size="auto"``, a loss counts as at most 5 times ``1 / η``, here and in a step.
     rows_seen : int
         Number of rows in all updating calls so far.
 
@@ -66,8 +78,8 @@ class PointwiseConstraint(torch.nn.Module):
 
     Notes
     -----
-    ``state_dict`` holds the three attributes and a format version. It does not hold the
-    parameters, so a run can resume with another ``tolerance`` or ``gamma``.
+    ``gamma`` and ``tolerance`` can be assigned during training, on every rank alike.
+    ``state_dict`` holds the attributes and a format version. It does not hold the parameters.
 
     Examples
     --------
@@ -76,19 +88,24 @@ class PointwiseConstraint(torch.nn.Module):
     >>> constraint = PointwiseConstraint(n_samples=4, tolerance=1.0)
     >>> losses, index = torch.tensor([0.25, 1.5]), torch.tensor([0, 2])
     >>> losses.mean() + constraint(losses, index)
-    tensor(1.)
+    tensor(2.1250)
     >>> constraint.dual_coef
     tensor([0.0000, 0.0000, 0.5000, 0.0000])
+    >>> stream = PointwiseConstraint(n_samples=None, tolerance=1.0)
+    >>> stream(losses), stream.stats()["violation_rate"]
+    (tensor(1.2500), 0.5)
     """
 
     dual_coef: Tensor
+    n_visits: Tensor
     mean_loss: Tensor
     format_version: Tensor
     tolerance: Tensor
+    _latest: tuple[Tensor, Tensor] | None = None  # Each ℓ − c and weight of the last update.
 
     def __init__(
         self,
-        n_samples: int,
+        n_samples: int | None,
         tolerance: ArrayLike | Tensor,
         gamma: float = 5.0,
         *,
@@ -99,10 +116,8 @@ class PointwiseConstraint(torch.nn.Module):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        if not (isinstance(n_samples, int | np.integer) and n_samples >= 1):
-            raise ValueError(f"n_samples must be an integer >= 1, got {n_samples!r}.")
-        if not (isinstance(gamma, _Number) and gamma >= 0):
-            raise ValueError(f"gamma must be a number >= 0, or inf, got {gamma!r}.")
+        if not (n_samples is None or (isinstance(n_samples, int | np.integer) and n_samples >= 1)):
+            raise ValueError(f"n_samples must be an integer >= 1, or None, got {n_samples!r}.")
         if step_size != "auto" and not (
             isinstance(step_size, _Number) and 0 < step_size < math.inf
         ):
@@ -114,50 +129,82 @@ class PointwiseConstraint(torch.nn.Module):
                 f"dtype must be torch.float32 or torch.float64, got {dtype!r}. "
                 "The losses may still have lower precision."
             )
-        self.n_samples = int(n_samples)
+        self.n_samples = None if n_samples is None else int(n_samples)
         self.step_size = step_size
         self.warmup = int(warmup)
         self.process_group = process_group
         self.rows_seen = 0
-        self._gamma = float(gamma)
-        self._cap = round_down(self._gamma, dtype)
 
-        dual_coef = torch.zeros(self.n_samples, device=device, dtype=dtype)
+        dual_coef = torch.zeros(self.n_samples or 0, device=device, dtype=dtype)
         self.register_buffer("dual_coef", dual_coef)
+        self.register_buffer("n_visits", torch.zeros_like(dual_coef, dtype=torch.int32))
         self.register_buffer("mean_loss", dual_coef.new_zeros(()))
         self.register_buffer("format_version", torch.tensor(_FORMAT_VERSION, device=device))
-        tolerance = _check_tolerance(tolerance, self.n_samples, dtype)
-        self.register_buffer("tolerance", tolerance.to(dual_coef.device), persistent=False)
-        self._tolerance = tolerance  # On the CPU, for when the buffer is on the meta device.
+        self.register_buffer("tolerance", None, persistent=False)
+        self.gamma = gamma
+        self._set_tolerance(tolerance)
 
     @property
     def gamma(self) -> float:
-        """The largest multiplier."""
+        """The largest multiplier. Lowering it clips those above it."""
         return self._gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        if not (isinstance(gamma, _Number) and gamma >= 0):
+            raise ValueError(f"gamma must be a number >= 0, or inf, got {gamma!r}.")
+        self._gamma = float(gamma)
+        self._cap = round_down(self._gamma, self.dual_coef.dtype)
+        self.dual_coef.clamp_(max=self._cap)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "tolerance":  # A buffer cannot have a property's setter.
+            self._set_tolerance(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _set_tolerance(self, tolerance: ArrayLike | Tensor) -> None:
+        # The copy on the CPU is for when the buffer is on the meta device.
+        self._tolerance = _check_tolerance(tolerance, self.n_samples, self.dual_coef.dtype)
+        self._restore_tolerance()
+        self.dual_coef.masked_fill_(self.tolerance.isinf(), 0.0)
+
+    def _restore_tolerance(self) -> None:
+        self._buffers["tolerance"] = self._tolerance.to(self.dual_coef.device)
 
     def reset_parameters(self) -> None:
         """Forget all updates. Call it after ``to_empty``, unless a state is loaded."""
         self.dual_coef.zero_()
+        self.n_visits.zero_()
         self.mean_loss.zero_()
         self.format_version.fill_(_FORMAT_VERSION)
-        self.rows_seen = 0
+        self.rows_seen, self._latest = 0, None
 
     def forward(
-        self, losses: Tensor, index: ArrayLike | Tensor, *, update: bool | None = None
+        self,
+        losses: Tensor,
+        index: ArrayLike | Tensor | None = None,
+        *,
+        mask: ArrayLike | Tensor | None = None,
+        update: bool | None = None,
     ) -> Tensor:
         """Step the batch's multipliers, and return the batch mean of ``λ·(ℓ − c)``.
 
         Parameters
         ----------
-        losses : torch.Tensor of shape (batch_size,)
-            One loss per row. A row whose loss is NaN or infinite keeps its multiplier, and
-            makes the result NaN or infinite.
-        index : array-like of int, of shape (batch_size,)
-            Each row's position in the data set. A row that occurs more than once takes one
-            step, on the mean of its losses.
+        losses : torch.Tensor of shape (batch_size,) or (batch_size, n_tokens)
+            One loss per row, or with ``mask`` one per token. A row whose loss is NaN or infinite
+            keeps its multiplier, and makes the result NaN or infinite.
+        index : array-like of int, of shape (batch_size,), default=None
+            Each row's position in the data set. A row that occurs more than once has the worst
+            of its losses, and takes one step. A stream needs it only to mark such rows.
+        mask : array-like of shape (batch_size, n_tokens), default=None
+            True or 1 for the tokens that count. A row's loss is their mean, and a row with none
+            is left alone.
         update : bool, default=None
-            Whether to step. None means in training mode only. Pass False wherever a batch is
-            evaluated again, as in an optimiser's closure or under activation checkpointing.
+            Whether to step. None means in training mode, and not under ``torch.no_grad``. Pass
+            False wherever a batch is evaluated again, as in an optimiser's closure or under
+            activation checkpointing.
 
         Returns
         -------
@@ -165,20 +212,96 @@ class PointwiseConstraint(torch.nn.Module):
             The constraint's term of the Lagrangian, at the new multipliers. Its gradient flows
             to ``losses`` only.
         """
+        if update is None:
+            update = self.training and torch.is_grad_enabled()
         # A compiled graph would be tied to one value of `rows_seen`. As a decorator, `disable`
         # would make every import of this package load the compiler.
         term = torch.compiler.disable(self._term) if torch.compiler.is_compiling() else self._term
-        return term(losses, index, self.training if update is None else update)
+        return term(losses, index, mask, update)
 
-    def _term(self, losses: Tensor, index: ArrayLike | Tensor, update: bool) -> Tensor:
+    def stats(self) -> dict[str, float]:
+        """Describe this rank's last updating batch, for a logger. It waits for the device.
+
+        Returns
+        -------
+        dict of {str: float}
+            ``violation_rate`` is the share of its rows over their tolerance, and
+            ``max_violation`` the largest excess. ``mean_multiplier`` is the mean of the rows'
+            weights, and ``saturated_rate`` the share of them at ``gamma``. These four are 0
+            before any update. ``mean_loss`` and ``rows_seen`` are the attributes.
+        """
+        excess, weights = self._latest or torch.zeros(2, 1)
+        values = {
+            "violation_rate": 1 - (excess <= 0).float().mean(),
+            "max_violation": excess.max().clamp(min=0),
+            "mean_multiplier": weights.mean(),
+            "saturated_rate": ((weights >= self._cap) & (weights > 0)).float().mean(),
+            "mean_loss": self.mean_loss,
+            "rows_seen": self.rows_seen,
+        }
+        return {name: float(value) for name, value in values.items()}
+
+    def _term(self, losses: Tensor, index: Any, mask: Any, update: bool) -> Tensor:
+        if not isinstance(losses, Tensor):
+            raise TypeError(f"losses must be a torch.Tensor, got {type(losses).__name__}.")
+        counts = None
+        if mask is not None:
+            losses, counts = mean_over_tokens(losses, mask)
         index = self._check_batch(losses, index)
+        dtype = torch.promote_types(losses.dtype, self.dual_coef.dtype)
+        losses = worst_by_row(losses.to(dtype), index)
+        values, is_warm = losses.detach().to(self.dual_coef.dtype), self.rows_seen >= self.warmup
         if update:
-            all_losses, all_index = self._gather(losses.detach().to(self.dual_coef.dtype), index)
-            if len(all_index):
-                self._step(_mean_by_row(all_losses, all_index), all_index)
+            self._update(*self._gather(values, index), is_warm)
+
+        tolerance = _take(self.tolerance, index)
+        weights = self._weights(values, index, tolerance, is_warm)
         # A free row has λ = 0 and c = inf, and their product would be NaN.
-        excess = losses - _take(self.tolerance, index).nan_to_num(posinf=0.0).expand_as(losses)
-        return (self.dual_coef.index_select(0, index) * excess).sum() / max(len(index), 1)
+        excess = losses - tolerance.nan_to_num(posinf=0.0).expand_as(losses)
+        if counts is not None:
+            excess = excess.where(counts > 0, 0.0)
+        if update and len(index):
+            self._latest = values - tolerance, weights
+        return (weights * excess).sum() / max(len(index), 1)
+
+    def _weights(self, losses: Tensor, index: Tensor, tolerance: Tensor, is_warm: bool) -> Tensor:
+        """Return each row's multiplier, or the penalty's weight where that has had no time."""
+        is_auto, is_stream = self.step_size == "auto", self.n_samples is None
+        if is_auto:
+            losses = without_spikes(losses, self.mean_loss, tolerance)
+        step = dual_step(
+            torch.zeros_like(losses), losses, tolerance, self._cap, self.mean_loss, self.step_size
+        )
+        cap = _HARD_PUSH if math.isinf(self._gamma) and not is_stream else self._cap
+        push = step.mul_(_FIRST_PUSH if is_auto else 1.0).clamp_(max=cap)
+        if is_stream:
+            return push * is_warm
+        multipliers = self.dual_coef.index_select(0, index)
+        return multipliers.maximum(push * (self.n_visits.index_select(0, index) == 1))
+
+    def _update(self, losses: Tensor, index: Tensor, is_warm: bool) -> None:
+        if not len(index):
+            return
+        if self.n_samples is not None:
+            losses = worst_by_row(losses, index)  # A row may be on several ranks.
+        if self.step_size == "auto":
+            losses = without_spikes(losses, self.mean_loss, _take(self.tolerance, index))
+        if self.n_samples is None:
+            self._observe(losses)
+            return
+        self._step(losses, index)
+        visits = self.n_visits.index_select(0, index) + (losses.isfinite() & is_warm)
+        self.n_visits.index_put_((index,), visits)
+
+    def _observe(self, losses: Tensor) -> None:
+        """Count a batch's rows, and add their losses to the running mean."""
+        mean_loss: Any = self._buffers["mean_loss"]
+        batch_size = losses.shape[0]
+        vars(self)["rows_seen"] += batch_size
+        # A plain mean through the first epoch, and then a moving one that spans an epoch.
+        span = max(min(self.rows_seen, self.n_samples or _STREAM_SPAN), batch_size)
+        deviation = losses.abs().sub_(mean_loss).nan_to_num_(0.0, 0.0, 0.0)
+        mean_loss.add_(deviation.sum(), alpha=1 / span)
 
     def _step(self, losses: Tensor, index: Tensor) -> Tensor:
         """Step the multipliers of the rows in ``index``, and return a detached copy of them.
@@ -191,16 +314,10 @@ class PointwiseConstraint(torch.nn.Module):
         buffers: dict[str, Any] = self._buffers
         dual_coef, mean_loss = buffers["dual_coef"], buffers["mean_loss"]
         warming_up = self.rows_seen < self.warmup
-        batch_size = losses.shape[0]
-        vars(self)["rows_seen"] += batch_size
-
         losses = losses.detach()
         if losses.dtype != dual_coef.dtype:
             losses = losses.to(dual_coef.dtype)
-        # A plain mean through the first epoch, and then a moving one that spans an epoch.
-        span = max(min(self.rows_seen, self.n_samples), batch_size)
-        deviation = losses.abs().sub_(mean_loss).nan_to_num_(0.0, 0.0, 0.0)
-        mean_loss.add_(deviation.sum(), alpha=1 / span)
+        self._observe(losses)
 
         multipliers = dual_coef.index_select(0, index)
         if warming_up:
@@ -212,17 +329,23 @@ class PointwiseConstraint(torch.nn.Module):
         dual_coef.index_put_((index,), multipliers)  # MPS lacks index_copy in torch 2.7.
         return multipliers
 
-    def _check_batch(self, losses: Tensor, index: ArrayLike | Tensor) -> Tensor:
+    def _check_batch(self, losses: Tensor, index: ArrayLike | Tensor | None) -> Tensor:
         """Refuse a batch that would update the wrong rows; return ``index`` on the device."""
-        if not isinstance(losses, Tensor):
-            raise TypeError(f"losses must be a torch.Tensor, got {type(losses).__name__}.")
+        if index is None and self.n_samples is not None:
+            raise ValueError(
+                "index is needed to find each row's multiplier, and IndexedDataset supplies it. "
+                "For a stream or a single epoch, set n_samples=None."
+            )
+        if index is None:
+            index = torch.arange(len(losses) if losses.ndim else 0, device=losses.device)
         if not isinstance(index, Tensor):
             index = torch.from_numpy(np.array(index))
         if losses.ndim != 1 or losses.shape != index.shape:
             raise ValueError(
                 "losses and index must both have shape (batch_size,), got "
                 f"{tuple(losses.shape)} and {tuple(index.shape)}. Compute the loss with "
-                'reduction="none", then squeeze or reduce it to one number per row.'
+                'reduction="none", then squeeze or reduce it to one number per row, or pass '
+                "mask= with a loss for each token."
             )
         if losses.device != self.dual_coef.device:
             raise ValueError(
@@ -238,7 +361,7 @@ class PointwiseConstraint(torch.nn.Module):
             raise TypeError(f"index must hold integer row positions, got {index.dtype}.")
         index = index.long()
         # CUDA's index_select asserts the range itself, without making the host wait.
-        if len(index) and not index.is_cuda:
+        if self.n_samples and len(index) and not index.is_cuda:
             lowest, highest = map(int, index.aminmax())
             if lowest < 0 or highest >= self.n_samples:
                 raise IndexError(
@@ -277,8 +400,13 @@ class PointwiseConstraint(torch.nn.Module):
         if not self.tolerance.is_meta:
             self._tolerance = self.tolerance.cpu()
         super()._apply(move, recurse)
-        self.tolerance = self._tolerance.to(self.dual_coef.device)
+        self._restore_tolerance()
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "n_visits" not in self._buffers:
+            self.register_buffer("n_visits", _past_visits(self.dual_coef, self.rows_seen))
 
     def get_extra_state(self) -> Tensor:
         """Return ``rows_seen`` for ``state_dict``. As a buffer, each read would stall a GPU."""
@@ -297,9 +425,12 @@ class PointwiseConstraint(torch.nn.Module):
                 f"This PointwiseConstraint was saved in format {version}, and this version of "
                 f"skeverywhere reads formats up to {_FORMAT_VERSION}. Upgrade skeverywhere."
             )
+        if {prefix + "dual_coef", prefix + "_extra_state"} <= state_dict.keys():
+            stored = state_dict[prefix + "dual_coef"], int(state_dict[prefix + "_extra_state"])
+            state_dict.setdefault(prefix + "n_visits", _past_visits(*stored))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if self.tolerance.is_meta:  # With assign=True, the other buffers have just left it.
-            self.tolerance = self._tolerance.to(self.dual_coef.device)
+            self._restore_tolerance()
         # The state may come from a run with a larger gamma, or with fewer free rows.
         self.dual_coef.clamp_(max=self._cap).masked_fill_(self.tolerance.isinf(), 0.0)
 
@@ -337,7 +468,7 @@ class IndexedDataset(Dataset):
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise TypeError(
                 "IndexedDataset needs rows with a length and access by position, got "
-                f"{type(dataset).__name__}. Let a stream yield a fixed index with each row."
+                f"{type(dataset).__name__}. For a stream, give PointwiseConstraint n_samples=None."
             )
         self.dataset: Any = dataset
         self.key = key
@@ -356,13 +487,19 @@ class IndexedDataset(Dataset):
         return {**row, self.key: index}
 
 
-def _check_tolerance(tolerance: ArrayLike | Tensor, n_samples: int, dtype: torch.dtype) -> Tensor:
+def _check_tolerance(
+    tolerance: ArrayLike | Tensor, n_samples: int | None, dtype: torch.dtype
+) -> Tensor:
     """Return a copy of ``tolerance`` on the CPU, of shape () or (n_samples,)."""
     if isinstance(tolerance, Tensor):
         tolerance = tolerance.detach().cpu().double().numpy()
     values = np.asarray(tolerance)
     if values.dtype.kind not in "iuf":
         raise ValueError(f"tolerance must be a number, or one per row, got {tolerance!r:.80}.")
+    if values.shape and n_samples is None:
+        raise ValueError(
+            "tolerance must be one number for a stream. Subtract each row's own part from its loss."
+        )
     if values.shape not in ((), (n_samples,)):
         raise ValueError(
             f"tolerance must be a number or have shape ({n_samples},), got shape {values.shape}."
@@ -381,13 +518,9 @@ def _take(tolerance: Tensor, index: Tensor) -> Tensor:
     return tolerance.index_select(0, index) if tolerance.ndim else tolerance
 
 
-def _mean_by_row(losses: Tensor, index: Tensor) -> Tensor:
-    """Replace each loss by the mean of those with the same index."""
-    # `unique` has a data-dependent shape, which makes the host wait for the device.
-    first = torch.searchsorted(index.sort().values, index.contiguous())
-    totals = torch.zeros_like(losses).index_add_(0, first, losses)
-    counts = torch.zeros_like(losses).index_add_(0, first, torch.ones_like(losses))
-    return (totals / counts).index_select(0, first)
+def _past_visits(dual_coef: Tensor, rows_seen: int) -> Tensor:
+    """Estimate the visits of a state from version 0.2 or earlier, which did not count them."""
+    return (dual_coef > 0).int().clamp_(min=rows_seen // max(len(dual_coef), 1))
 
 
 def _all_gather(values: Tensor, sizes: list[int], group: "dist.ProcessGroup | None") -> Tensor:

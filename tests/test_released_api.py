@@ -16,6 +16,8 @@ RELEASED = json.loads(TEXT.replace("alpha=0.0001", "alpha='auto'"))
 
 def is_compatible(released, current):
     """Tell whether the parameters are the released ones, with at most optional additions."""
+    # A required parameter may gain a default.
+    current = [name if (name := word.partition("=")[0]) in released else word for word in current]
     positional = list(takewhile(lambda word: not word.startswith("*"), released))
     return (
         current[: len(positional)] == positional
@@ -58,6 +60,7 @@ def test_signatures_and_members_are_kept(path):
         (lambda a, b=1, *, c=2, d=3: None, True),
         (lambda a, b=1, new=0, *, c=2, d=3: None, True),
         (lambda a, b=1, *, c=2, new=0, d=3: None, True),
+        (lambda a=0, b=1, *, c=2, d=3: None, True),
         (lambda a, new=0, b=1, *, c=2, d=3: None, False),
         (lambda a, b=1, *, c=2, d=3, new: None, False),
         (lambda a, b=1, *, c=2: None, False),

@@ -78,11 +78,138 @@ def test_extreme_gamma(gamma, expected):
     assert_values(constraint.dual_coef, [expected])
 
 
-def test_repeated_row_takes_one_step_on_its_mean():
+@pytest.mark.parametrize("n_samples", [3, None])
+def test_repeated_row_counts_as_its_worst(n_samples):
+    constraint = PointwiseConstraint(n_samples, 1.0, step_size=1.0)
+    losses = torch.tensor([0.0, 1.5, 3.0, 0.0], requires_grad=True)  # Row 2 is within on average.
+    value = constraint(losses, [2, 0, 2, 2])
+    value.backward()
+    assert_values(constraint.dual_coef, [0.5, 0, 2][: n_samples or 0])
+    assert_values(value, (3 * 2 * 2 + 0.5 * 0.5) / 4)
+    assert_values(losses.grad, [0, 0.5 / 4, 3 * 2 / 4, 0])
+
+
+def weights(constraint, losses, *args, **kwargs):
+    losses = torch.tensor(losses, requires_grad=True)
+    return torch.autograd.grad(constraint(losses, *args, **kwargs), losses)[0] * len(losses)
+
+
+@pytest.mark.parametrize("n_samples", [4, None])
+@pytest.mark.parametrize("update", [None, False], ids=["once", "again"])
+def test_a_row_is_pushed_at_its_first_visit(n_samples, update):
+    constraint, losses = PointwiseConstraint(n_samples, 1.0), [0.0, 1.0, 1.03125, 1.5]
+    if update is False:
+        weights(constraint, losses, range(4))
+    assert_values(weights(constraint, losses, range(4), update=update), [0, 0, 50 / 32, 5])
+
+
+def test_later_visits_have_the_multiplier_alone():
+    constraint = PointwiseConstraint(4, 1.0, INF, warmup=2)
+    assert_values(weights(constraint, [1.5, 0.5], [0, 1]), [0, 0])
+    assert_values(weights(constraint, [1.5, 0.5], [0, 1]), [5, 0])
+    assert_values(weights(constraint, [1.5, 1.5, 0.0], [0, 2, 3]), [1, 5, 0])
+
+
+def test_a_stream_warms_up_and_resumes():
+    whole, resumed = (PointwiseConstraint(None, 0.0, INF, warmup=2) for _ in "ab")
+    assert_values(weights(whole, [1.0, 3.0]), [0, 0])
+    resumed.load_state_dict(whole.state_dict())
+    for constraint in whole, resumed:
+        assert_values(weights(constraint, [2.0, 2.0]), [50, 50])
+
+
+@pytest.mark.parametrize("n_samples", [2000, None])
+def test_one_epoch_lowers_the_violations_on_new_rows(n_samples):
+    X = torch.randn(4000, 2, generator=torch.Generator().manual_seed(0))
+
+    def violation_rate(gamma):
+        """Learn the first column, while no output may exceed 0.5."""
+        weight, constraint = torch.zeros(3), PointwiseConstraint(n_samples, 0.5, gamma)
+        optimizer = torch.optim.SGD([weight.requires_grad_()], lr=0.05)
+        for index in torch.arange(2000).split(20):
+            outputs = X[index] @ weight[:2] + weight[2]
+            optimizer.zero_grad()
+            ((outputs - X[index, 0]).square().mean() + constraint(outputs, index)).backward()
+            optimizer.step()
+        return (X[2000:] @ weight[:2] + weight[2] > 0.5).float().mean()
+
+    assert violation_rate(5.0) < 0.5 * violation_rate(0.0)
+
+
+@pytest.mark.parametrize("n_samples", [80, None])
+@pytest.mark.parametrize("when", [0, 3])
+@pytest.mark.parametrize("tolerance", [0.0, 1.0])
+def test_a_spike_does_not_slow_later_steps(n_samples, when, tolerance):
+    constraint = PointwiseConstraint(n_samples, tolerance, INF)
+    losses = torch.full((10, 8), 2.0)
+    losses[when, 0] = 1e9
+    for batch in zip(losses, torch.arange(80).reshape(10, 8), strict=True):
+        constraint(*batch)
+    assert_values(constraint.mean_loss, 2 + (5 - 1) * 2 / 80)
+    assert (constraint.dual_coef <= 5).all()
+
+
+def test_the_scale_follows_a_lasting_rise():
+    constraint = PointwiseConstraint(4, 0.0)
+    for loss in [0.0, 1e-3, *[1e3] * 10]:
+        constraint(torch.full((4,), loss), range(4))
+    assert_values(constraint.mean_loss, 1e3)
+
+
+@pytest.mark.parametrize("n_samples", [3, None])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_a_mask_takes_the_mean_over_a_rows_tokens(n_samples, dtype):
+    constraint = PointwiseConstraint(n_samples, -1.0, step_size=0.5)
+    losses = torch.tensor([[1.0, 5.0, NAN], [1.0, INF, 9.0], [7.0, 7.0, 7.0]], requires_grad=True)
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0], [0, 0, 0]]).to(dtype)
+    value = constraint(losses, range(3), mask=mask)
+    value.backward()
+    assert_values(value, (2 * 4 + 1 * 2) / 3)
+    assert_values(3 * losses.grad, [[1, 1, 0], [1, 0, 0], [0, 0, 0]])
+    assert_values(constraint.dual_coef, [2, 1, 0][: n_samples or 0])
+    with pytest.raises(ValueError, match="Shift the mask"):
+        constraint(losses[:, 1:], range(3), mask=mask)
+
+
+def test_gamma_and_tolerance_can_be_assigned():
     constraint = PointwiseConstraint(3, 1.0, step_size=1.0)
-    value = constraint(torch.tensor([2.0, 1.5, 7.0, 0.0]), [2, 0, 2, 2])
-    assert_values(constraint.dual_coef, [0.5, 0, 2])
-    assert_values(value, (2 * 1 + 0.5 * 0.5 + 2 * 6 - 2 * 1) / 4)
+    constraint(torch.full((3,), 4.0), range(3))
+    constraint.gamma, constraint.tolerance = 2, [4.5, 0.0, INF]
+    assert_values(constraint.dual_coef, [2, 2, 0])
+    constraint.double()(torch.full((3,), 4.0), range(3))
+    assert_values(constraint.dual_coef, [1.5, 2, 0])
+    for name in "gamma", "tolerance":
+        with pytest.raises(ValueError, match=f"^{name}"):
+            setattr(constraint, name, NAN)
+    constraint.gamma, constraint.tolerance = INF, 0
+    assert_values(weights(constraint, [4.0] * 3, range(3)), [5.5, 6, 4])
+    assert "tolerance" not in constraint.state_dict()
+
+
+@pytest.mark.parametrize("n_samples", [4, None])
+def test_stats_describe_the_last_update(n_samples):
+    constraint = PointwiseConstraint(n_samples, 1.0, gamma=2.0, step_size=1.0)
+    assert set(constraint.stats().values()) == {0.0}
+    constraint(torch.tensor([0.0, 1.0, 2.0, 5.0]), range(4))
+    constraint(torch.zeros(4), range(4), update=False)
+    assert constraint.stats() == {
+        "violation_rate": 0.5,
+        "max_violation": 4,
+        "mean_multiplier": 0.75,
+        "saturated_rate": 0.25,
+        "mean_loss": 2,
+        "rows_seen": 4,
+    }
+    assert {type(value) for value in constraint.stats().values()} == {float}
+
+
+def test_only_a_stream_goes_without_an_index_or_with_one_tolerance():
+    with pytest.raises(ValueError, match="n_samples=None"):
+        PointwiseConstraint(2, 1.0)(torch.ones(2))
+    with pytest.raises(ValueError, match="one number for a stream"):
+        PointwiseConstraint(None, [1.0, 2.0])
+    with pytest.raises(ValueError, match='reduction="none"'):
+        PointwiseConstraint(None, 1.0)(torch.ones(()))
 
 
 def test_solver_step_is_the_public_step_and_returns_a_copy():
@@ -181,7 +308,7 @@ def test_needs_no_float64():
     constraint = PointwiseConstraint(3, np.ones(3))
     with RefuseFloat64():
         constraint.load_state_dict(constraint.to("cpu").state_dict())
-        assert constraint(torch.full((2,), 2.0), [0, 0]) == 0.5
+        assert constraint(torch.full((2,), 2.0), [0, 0]) == 5
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
@@ -226,8 +353,10 @@ def test_infinite_tolerance_frees_a_row(tolerance, multipliers, step_size):
     losses = torch.tensor([2.0, 2.0], requires_grad=True)
     value = constraint(losses, [0, 1])
     value.backward()
-    assert_values(value, multipliers[1] / 2)
-    assert_values(2 * losses.grad, multipliers)
+    assert_values(constraint.dual_coef, multipliers)
+    pushed = [0, 5 if step_size == "auto" and multipliers[1] else multipliers[1]]
+    assert_values(value, pushed[1] / 2)
+    assert_values(2 * losses.grad, pushed)
 
 
 # When it updates
@@ -243,6 +372,16 @@ def test_update_overrides_the_mode(training, update, steps):
     assert constraint.rows_seen == steps
     assert constraint.mean_loss == 2 * steps
     assert constraint.dual_coef == 0.5 * steps
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("update, steps", [(None, 0), (True, 1)])
+def test_an_evaluation_that_forgets_eval_changes_nothing(context, update, steps):
+    constraint = PointwiseConstraint(1, 1.0)
+    with context():
+        constraint(torch.tensor([2.0]), [0], update=update)
+    assert constraint.rows_seen == constraint.n_visits == steps
+    assert (constraint.mean_loss, constraint.dual_coef) == (2 * steps, 0.5 * steps)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -366,6 +505,7 @@ def test_format_1_loads():
     constraint.load_state_dict(torch.load(STORED_STATE, weights_only=True))
     assert_values(constraint.dual_coef, [0, 0.5, 1, 1])
     assert (constraint.mean_loss, constraint.rows_seen) == (2, 4)
+    assert_values(weights(constraint, [3.0] * 4, range(4)), constraint.dual_coef)  # No new push.
 
 
 def test_loaded_multipliers_respect_the_new_parameters():
@@ -388,7 +528,7 @@ def test_newer_format_is_refused_before_anything_loads():
 @pytest.mark.parametrize(
     "name, value",
     [
-        *[("n_samples", value) for value in (0, 3.0, None)],
+        *[("n_samples", value) for value in (0, 3.0, "all")],
         *[("tolerance", value) for value in (NAN, -INF, "auto", None, [1, 2], [[1]] * 3, 1e39)],
         *[("gamma", value) for value in (-1, NAN, "5")],
         *[("step_size", value) for value in (0, NAN, INF, "fast")],
@@ -438,7 +578,7 @@ def test_tolerance_is_copied():
     tolerance = torch.ones(2, dtype=torch.float64, requires_grad=True)
     constraint = PointwiseConstraint(2, tolerance, dtype=torch.float64)
     tolerance.data.fill_(9)
-    assert constraint(torch.full((2,), 2.0), [0, 1]) == 0.5
+    assert constraint(torch.full((2,), 2.0), [0, 1]) == 5
 
 
 def test_indexed_dataset_yields_positions_under_shuffling():

@@ -48,7 +48,7 @@ def one_process():
         constraint(torch.cat(losses), torch.cat(indices))
         optimizer.zero_grad()
         for part, index in zip(losses, indices, strict=True):
-            (((1 + constraint.dual_coef[index]) * part).mean() / 2).backward()
+            ((part.mean() + constraint(part, index, update=False)) / 2).backward()
         optimizer.step()
     assert constraint.dual_coef.unique().numel() > 3
     return {"losses": model(*batches[0])[0].detach(), **constraint.state_dict()}

@@ -81,6 +81,54 @@ def test_trainer(tmp_path):
     assert held_out == pytest.approx(cross_entropy(model(TOKENS).logits, LABELS).item(), rel=1e-4)
 
 
+def test_trainer_of_a_language_model(tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    recipe = runpy.run_path(f"{SCRIPTS}/with_language_model.py")["CloseTrainer"]
+    config = transformers.GPT2Config(
+        vocab_size=10, n_positions=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
+    original = transformers.GPT2LMHeadModel(config)
+    mask = (torch.arange(4) < 2 + torch.arange(12)[:, None] % 3).long()
+    texts = {"input_ids": TOKENS, "attention_mask": mask, "labels": TOKENS.where(mask > 0, -100)}
+    rows = [{key: values[i] for key, values in texts.items()} for i in range(12)]
+    args = transformers.TrainingArguments(
+        tmp_path,
+        num_train_epochs=1,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        optim="sgd",
+        learning_rate=0.5,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+        report_to="none",
+    )
+    model, constraint = copy.deepcopy(original), PointwiseConstraint(None, 1e-4)
+    trainer = recipe(
+        copy.deepcopy(original), args, original, copy.deepcopy(constraint), train_dataset=rows
+    )
+    trainer.train()
+    trainer.evaluate(rows)
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for step in torch.arange(12).reshape(3, 2, 2):
+        optimizer.zero_grad()
+        for index in step:
+            batch = {key: values[index] for key, values in texts.items()}
+            outputs, before = model(**batch), original(**batch).logits.log_softmax(-1)
+            drift = (before.exp() * (before - outputs.logits.log_softmax(-1))).sum(-1)
+            drift = (drift * mask[index]).sum(1) / mask[index].sum(1)
+            ((outputs.loss + constraint(drift)) / 2).backward()
+        optimizer.step()
+    assert_close(trainer.model.state_dict(), model.state_dict(), rtol=1e-3, atol=1e-4)
+    logged = trainer.state.log_history[-1]
+    assert (logged["rows_seen"], logged["violation_rate"]) == (12, 1)
+
+
 # Lightning's own use of torch, and its advice on the machine's cores and GPUs.
 @pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*many workers", "ignore:GPU available")
 def test_lightning(tmp_path):
