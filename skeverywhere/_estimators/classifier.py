@@ -41,6 +41,9 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
     loss : "log_loss" or callable, default="log_loss"
         A callable takes torch tensors of logits and of positions in `classes_`, and returns one
         loss per row. With two classes there is one logit, of shape (n_rows,).
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the `sample_weight` of each class's rows, as in `LogisticRegression`. A class
+        that a dict leaves out has 1, and "balanced" gives every class the same total weight.
     {parameters}
 
     Attributes
@@ -73,6 +76,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         tolerance_quantile: float = 0.95,
         model: Any = "linear",
         loss: Any = "log_loss",
+        class_weight: Mapping[Any, float] | str | None = None,
         alpha: float | str = "auto",
         fit_intercept: bool = True,
         preprocessor: Any = None,
@@ -93,6 +97,7 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
         self.tolerance_quantile = tolerance_quantile
         self.model = model
         self.loss = loss
+        self.class_weight = class_weight
         self.alpha = alpha
         self.fit_intercept = fit_intercept
         self.preprocessor = preprocessor
@@ -189,9 +194,9 @@ class PointwiseConstrainedClassifier(ClassifierMixin, BasePointwiseConstrained):
 
     def _targets(self) -> ClassTargets:
         if is_function(self.loss):
-            return ClassTargets(CallableLoss(self.loss), self.objective)
+            return ClassTargets(CallableLoss(self.loss), self.objective, self.class_weight)
         if isinstance(self.loss, str) and self.loss == "log_loss":
-            return ClassTargets(None, self.objective)
+            return ClassTargets(None, self.objective, self.class_weight)
         raise ValueError(
             "loss must be 'log_loss' or a function (output, y) -> one loss per row; "
             f"got {self.loss!r}."

@@ -30,6 +30,9 @@ class Targets(Protocol):
     def check(self, y: Table) -> np.ndarray:
         """Validate the targets of a fit."""
 
+    def weigh(self, y: np.ndarray, weights: np.ndarray | None, group: Group) -> np.ndarray | None:
+        """Return the rows' weights, with any that their targets give them."""
+
     def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
         """Learn the classes or the scale. Return the task, and the loss that a tolerance bounds."""
 

@@ -1,15 +1,18 @@
 """From a fit's targets to its task."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.utils import column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
+from skeverywhere._core.checks import check_number
 from skeverywhere._core.group import Group
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.losses.deviance import Deviance
@@ -40,6 +43,9 @@ class RealTargets(NamedTuple):
             targets = column_or_1d(targets, warn=True)
         self.loss.check_targets(targets, "y")
         return targets
+
+    def weigh(self, y: np.ndarray, weights: np.ndarray | None, group: Group) -> np.ndarray | None:
+        return weights
 
     def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
         size = group.largest(float(max(y.max(), -y.min())))
@@ -96,6 +102,7 @@ def _fenced(
 class ClassTargets(NamedTuple):
     loss: RowLoss | None  # None: the log loss.
     objective: object
+    class_weight: object = None
 
     def check(self, y: Table) -> np.ndarray:
         y = class_labels(unwrap_tensor(y), warn=True)
@@ -110,8 +117,27 @@ class ClassTargets(NamedTuple):
             check_classification_targets(y)
         return y
 
+    def weigh(self, y: np.ndarray, weights: np.ndarray | None, group: Group) -> np.ndarray | None:
+        if (asked := self.class_weight) is None:
+            return weights
+        classes, weights = _classes(y, group), np.ones(len(y)) if weights is None else weights
+        positions = np.searchsorted(classes, y)
+        if isinstance(asked, Mapping):
+            given = {k: check_number(f"class_weight[{k!r}]", v) for k, v in asked.items()}
+            factors = compute_class_weight(given, classes=classes, y=classes)
+        elif isinstance(asked, str) and asked == "balanced":
+            totals = np.sum(group.gather(np.bincount(positions, weights, len(classes))), axis=0)
+            factors = totals.mean() / np.where(totals > 0, totals, np.inf)
+        else:
+            raise ValueError(
+                f"class_weight must be None, 'balanced' or a dict by class; got {asked!r:.60}."
+            )
+        if not group.total(float((weights := weights * factors[positions]).sum())):
+            raise ValueError("class_weight leaves every row with a weight of zero.")
+        return weights
+
     def fit(self, y: np.ndarray, weight: Tensor, group: Group) -> tuple[Task, RowLoss]:
-        classes = np.unique(np.concatenate(group.gather(np.unique(y))))
+        classes = _classes(y, group)
         if self.objective is not None:
             # The few new rows of a fine-tuning may lack some of the reference's classes.
             known = getattr(getattr(self.objective, "reference", None), "classes_", classes)
@@ -132,6 +158,10 @@ class ClassTargets(NamedTuple):
         baseline = np.diff(logits) if len(classes) == 2 else logits - logits.mean()
         loss = self.loss or (BinaryLogLoss() if len(classes) == 2 else MultinomialLogLoss())
         return Classification(loss, baseline, 1.0, classes), loss
+
+
+def _classes(y: np.ndarray, group: Group) -> np.ndarray:
+    return np.unique(np.concatenate(group.gather(np.unique(y))))
 
 
 def _check_class_count(n_classes: int, n_rows: int, largest_shard: float) -> None:

@@ -44,7 +44,7 @@ class TrainingSet:
         X = raw_rows(X, spec.model, spec.preprocessor is not None)
         names, y = target_names(y), spec.targets.check(y)
         check_lengths(num_samples(X), y)
-        self.given_weights = weights = check_weights(sample_weight, y)
+        self.given_weights = weights = spec.targets.weigh(y, check_weights(sample_weight, y), group)
         weight, total_weight = normalized_weights(weights, len(y), group)
         task, self.bounded_loss = spec.targets.fit(y, weight, group)
         task, y = replace(task, names=names), task.check(y)

@@ -123,7 +123,7 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
         As in :class:`PointwiseConstrainedClassifier`. "auto" is found on each split anew.
     gammas, cv, scoring, n_jobs
         As in :class:`PointwiseConstrainedRegressorCV`. The five default folds are stratified.
-    tolerance_quantile, model, loss, alpha, fit_intercept, preprocessor, objective
+    tolerance_quantile, model, loss, class_weight, alpha, fit_intercept, preprocessor, objective
         As in :class:`PointwiseConstrainedClassifier`.
     constraints, solver, tol, max_iter, device, random_state, verbose, domain
         As in :class:`PointwiseConstrainedClassifier`.
@@ -159,6 +159,7 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
         tolerance_quantile: float = 0.95,
         model: Any = "linear",
         loss: Any = "log_loss",
+        class_weight: Mapping[Any, float] | str | None = None,
         alpha: float | str = "auto",
         fit_intercept: bool = True,
         preprocessor: Any = None,
@@ -180,6 +181,7 @@ class PointwiseConstrainedClassifierCV(GammaSearch, PointwiseConstrainedClassifi
         self.tolerance_quantile = tolerance_quantile
         self.model = model
         self.loss = loss
+        self.class_weight = class_weight
         self.alpha = alpha
         self.fit_intercept = fit_intercept
         self.preprocessor = preprocessor

@@ -49,7 +49,10 @@ LOSSES = ["absolute_error", sk.Huber(), sk.Quantile(0.7), "poisson", "gamma"]
 ESTIMATORS = [
     *(kind(**settings) for kind in (Regressor, Classifier) for settings in MODELS.values()),
     Regressor(model=DecisionTreeRegressor(max_depth=5), max_iter=2),
-    Classifier(model=DecisionTreeClassifier(max_depth=5), max_iter=2),
+    # The check of class_weight gives scikit-learn's own trees this least leaf.
+    Classifier(
+        model=DecisionTreeClassifier(max_depth=5, min_weight_fraction_leaf=0.01), max_iter=2
+    ),
     # Splines and trees each treat a loss in a way of their own.
     *(
         Regressor(loss=loss, **MODELS[name])
