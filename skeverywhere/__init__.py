@@ -12,6 +12,7 @@ from skeverywhere._models.mlp import MLP
 from skeverywhere._models.module import Module
 from skeverywhere._models.polynomial import Polynomial
 from skeverywhere._models.spline import Spline
+from skeverywhere._risk.estimator import RiskControlledRegressor
 from skeverywhere._solvers.adam import Adam
 from skeverywhere._solvers.lbfgs import LBFGS
 from skeverywhere._solvers.reweight.solver import Reweight
@@ -83,6 +84,7 @@ __all__ = [
     "Relative",
     "RequiredCases",
     "Reweight",
+    "RiskControlledRegressor",
     "Shift",
     "Slope",
     "Spline",

@@ -25,6 +25,7 @@ LAYERS = [
     ["approximation", "metrics", "verification"],
     ["export", "model_selection"],
     ["inspection"],
+    ["_risk"],
     ["_moved"],
     ["__init__"],
 ]

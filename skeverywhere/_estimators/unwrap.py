@@ -39,6 +39,8 @@ def layers(estimator: BaseEstimator) -> list[BaseEstimator]:
         return [estimator, *layers(estimator.steps[-1][1])]
     if hasattr(estimator, "best_estimator_"):
         return [estimator, *layers(estimator.best_estimator_)]
+    if hasattr(estimator, "shifted_estimator_"):
+        return [estimator, estimator.shifted_estimator_]
     return [estimator]
 
 

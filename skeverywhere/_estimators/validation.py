@@ -141,7 +141,7 @@ def make_spec(given: Mapping[str, Any], defaults: Mapping[str, Any], targets: Ta
         max_iter=None if given["max_iter"] is None else check_count("max_iter", given["max_iter"]),
         resumable=bool(given.get("warm_start")),
         device=given["device"],
-        seed=_draw_seed(given["random_state"]),
+        seed=draw_seed(given["random_state"]),
         is_seeded=given["random_state"] is not None,
         verbose=bool(given["verbose"]),
     )
@@ -175,7 +175,7 @@ def _cloned_constraints(constraints: Any) -> dict[str, Any]:
     return {name: clone(constraint) for name, constraint in constraints.items()}
 
 
-def _draw_seed(random_state: Any) -> int:
+def draw_seed(random_state: Any) -> int:
     """Return a seed, leaving NumPy's global generator and the user's own as they are."""
     if random_state is None:
         return secrets.randbits(31)

@@ -124,3 +124,4 @@ class Result(Predictor):
     resume: tuple[str, Mapping[Key, np.ndarray]] | None  # A digest of rows, and their multipliers.
     warning: str = ""  # Why it did not converge.
     requirements: Mapping[str, Requirement] | None = None  # Those that the verdicts are about.
+    is_shifted: bool = False  # If so, it was moved after the solve, and has no multipliers.

@@ -1,5 +1,6 @@
 """Gradient-boosted trees, which LightGBM grows."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -44,6 +45,13 @@ class BoostedFunction:
 
     def clipped(self, output_range: tuple[float, float]) -> "BoostedFunction":
         return replace(self, output_range=output_range)
+
+    def shifted(self, shift: float) -> "BoostedFunction":
+        """Move the one output through the first tree's leaves, so that the booster says it all."""
+        booster = copy.deepcopy(self.booster)
+        for leaf in range(booster.dump_model(1)["tree_info"][0]["num_leaves"]):
+            booster.set_leaf_output(0, leaf, booster.get_leaf_output(0, leaf) + shift / self.unit)
+        return replace(self, booster=booster)
 
     def __getstate__(self) -> dict[str, Any]:
         # As text, so that LightGBM is imported safely before it loads the trees.

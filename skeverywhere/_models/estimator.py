@@ -1,7 +1,8 @@
 """Any scikit-learn estimator as the model, and the average of several of its fits."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -53,13 +54,18 @@ class AverageFunction:
     estimators: tuple[Any, ...]  # Classifiers among them know the classes by position.
     weights: np.ndarray
     n_classes: int  # Zero in regression.
+    shift: float = 0.0
+    output_range = (-math.inf, math.inf)
 
     def outputs(self, rows: Rows) -> np.ndarray:
         average = sum(
             weight * response(estimator, rows, self.n_classes)
             for weight, estimator in zip(self.weights, self.estimators, strict=True)
         )
-        return to_outputs(torch.from_numpy(average), self.n_classes).numpy()
+        return to_outputs(torch.from_numpy(average), self.n_classes).numpy() + self.shift
+
+    def shifted(self, shift: float) -> Self:
+        return replace(self, shift=self.shift + shift)
 
     def squared_norm(self) -> float:
         return 0.0  # The estimator applies its own penalty, which we cannot see.

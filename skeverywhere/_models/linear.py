@@ -50,6 +50,9 @@ class LinearFunction:
     def clipped(self, output_range: tuple[float, float]) -> Self:
         return replace(self, output_range=output_range)
 
+    def shifted(self, shift: float) -> Self:
+        return replace(self, intercept=self.intercept + shift)
+
     def shrunk(self, anchor: float, share: float) -> Self:
         """Return anchor + share·(f − anchor)."""
         intercept = anchor + share * (self.intercept - anchor)

@@ -69,6 +69,11 @@ class NetworkFunction(torch.nn.Module):
         network.output_range = output_range
         return network
 
+    def shifted(self, shift: float) -> Self:
+        network = copy.deepcopy(self)
+        network.baseline = self.baseline + shift
+        return network
+
     def shrunk(self, anchor: float, share: float) -> Self:
         """Return anchor + share·(f − anchor)."""
         network = copy.deepcopy(self)

@@ -163,7 +163,7 @@ def error_bound(
     errors = np.sort(measure(estimator, X, y, None).error)
     n_rows = len(errors)
     # The k-th largest error will do as long as k − 1 violations would bound the rate.
-    k = bisect_right(range(n_rows), rate, key=lambda n: _binomial_bound(n, n_rows, confidence))
+    k = violations_allowed(n_rows, rate, confidence) + 1
     if not k:
         raise ValueError(
             f"To cover {100 * coverage:.12g}% of new rows with {100 * confidence:.12g}% confidence "
@@ -206,7 +206,7 @@ def held_out_rows_needed(
     rate = check_number("violation_rate", violation_rate)
 
     def is_enough(n_rows: int) -> bool:
-        return _binomial_bound(rate * n_rows, n_rows, confidence) <= wanted
+        return binomial_bound(rate * n_rows, n_rows, confidence) <= wanted
 
     # Doubling keeps to small sizes: on huge ones, some SciPy releases return NaN.
     enough = next((2**k for k in range(50) if rate < wanted and is_enough(2**k)), None)
@@ -228,11 +228,18 @@ def check_probability(name: str, value: float) -> float:
 def bound_on_rate(violation: np.ndarray, confidence: float) -> ViolationBound:
     """Bound the probability of an entry that is not zero."""
     n_violated, n_rows = int(np.count_nonzero(violation)), len(violation)
-    upper_bound = _binomial_bound(n_violated, n_rows, confidence)
+    upper_bound = binomial_bound(n_violated, n_rows, confidence)
     return ViolationBound(n_violated / n_rows, upper_bound, confidence, n_violated, n_rows)
 
 
-def _binomial_bound(n_violated: float, n_rows: int, confidence: float) -> float:
+def violations_allowed(n_rows: int, rate: float, confidence: float) -> int:
+    """Return the most violations that still bound the rate, or −1 if the rows are too few."""
+    return (
+        bisect_right(range(n_rows), rate, key=lambda n: binomial_bound(n, n_rows, confidence)) - 1
+    )
+
+
+def binomial_bound(n_violated: float, n_rows: int, confidence: float) -> float:
     """Return the rate at which so few violations have the probability 1 − confidence."""
     if n_violated >= n_rows:
         return 1.0

@@ -40,6 +40,8 @@ def sensitivity(estimator: Any, by: ArrayLike, *, rows: ArrayLike | None = None)
     (-0.01, 0.0)
     """
     result = unwrap(estimator).result
+    if result.is_shifted:
+        raise ValueError("A shifted model has no multipliers. Pass estimator_, the fit before it.")
     if not result.task.link.is_identity or len(result.bounded_loss.sides()) > 1:
         raise ValueError(
             "sensitivity needs a loss that depends on the size of the error alone. With 'poisson', "

@@ -1,0 +1,1 @@
+"""A stated risk on new rows, from a fit under the error bound and a shift."""
