@@ -378,15 +378,17 @@ class Indifferent(Requirement):
 class Approximates(Requirement):
     """Require ``|prediction − function(x)|`` ≤ tolerance; for a classifier, of the second class.
 
-    A classifier's prediction is a probability here. The function is a black box, so the verdict is
-    at best "searched". Its `worst` is the largest error found, in the tolerance's units, and its
-    `rows` say where. :func:`approximate` needs no training rows.
+    A classifier's prediction is a probability here. The verdict can be "proved" if the function is
+    a NumPy formula (see :ref:`approximation`), or the `predict` of a sum of trees or a line.
+    Its `worst` is the largest error found, in the tolerance's units, and its `rows` say where.
+    :func:`approximate` needs no training rows.
 
     Parameters
     ----------
     function : callable
         From raw rows to one finite number for each, such as a simulator or a model's `predict`.
-        It is called on batches, only inside the domain, and never twice on a row in one fit.
+        It is called on batches, only inside the domain, and never twice on a row in one fit. To
+        read its formula, it is called once on a placeholder, and any error from that is ignored.
     tolerance : float, Relative or "smallest"
         The largest acceptable error. "smallest" and ``Relative("smallest")`` ask for one within 1%
         of the least that a linear, spline, polynomial or kernel regressor can reach.

@@ -1,6 +1,7 @@
 """Branch and bound over a domain, for any form that can bound itself on boxes of its inputs."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -20,6 +21,8 @@ SPACING = 0.1  # Between suspects, as a share of some axis.
 MISSING = -1.0  # The position of a missing value.
 # A maximum is first bounded this near the largest value seen, in so many tries, with so few boxes.
 SHARPNESS, N_SHARP_TRIES, SHARP_SHARE = 1.04, 6, 0.02
+# After this share of its boxes, an impatient search stops if it seems to need so many budgets.
+TRIAL_SHARE, HOPELESS = 0.1, 3
 
 
 class Operator(NamedTuple):
@@ -83,7 +86,8 @@ def bound_maximum(
 ) -> Attempt:
     """Prove a limit on a function of the raw columns, and a lower one if that comes cheap.
 
-    Intervals are split first at their `cuts`, which are rising shares of them.
+    Intervals are split first at their `cuts`, which are rising shares of them. If the scope has a
+    deadline, that takes the place of `max_boxes`.
     """
     space = _Space(scope.readout, scope.domain.axes, cuts)
     max_boxes = max_boxes if scope.max_boxes is None else scope.max_boxes
@@ -97,7 +101,9 @@ def bound_maximum(
         if (attempt := _search(bound, aim, space, budget)[0]).proved:
             return attempt
         peaks = attempt.suspects
-    return _search(bound, limit, space, _Budget(max_boxes, scope))[0]
+    has_time = scope.deadline is not None
+    budget = _Budget(sys.maxsize if has_time else max_boxes, scope, is_impatient=not has_time)
+    return _search(bound, limit, space, budget)[0]
 
 
 def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt:
@@ -111,6 +117,7 @@ def prove_constant(outputs: np.ndarray, domain: Domain, claim: Claim) -> Attempt
 
 
 FAILS = "it fails, or holds by less than the rounding of a proof"
+SLOW = "a proof would take long; verify with a large time_limit may find one"
 
 
 @dataclass
@@ -118,6 +125,7 @@ class _Budget:
     total: int
     scope: Scope
     spent: int = 0
+    is_impatient: bool = False
 
     @property
     def left(self) -> int:
@@ -131,6 +139,11 @@ class _Budget:
             f"the budget of {self.total:,} boxes ran out; fewer columns, a smaller domain or a "
             "smoother model would allow a proof"
         )
+
+    def is_hopeless(self, share_left: float) -> bool:
+        """Say whether to give up, with this share of the domain still open."""
+        is_tried = self.is_impatient and self.spent >= TRIAL_SHARE * self.total
+        return is_tried and self.spent > HOPELESS * self.total * (1 - share_left)
 
     def spend(self, n_boxes: int) -> None:
         self.spent += n_boxes
@@ -195,6 +208,11 @@ class _Space:
 
     def inputs(self, positions: np.ndarray) -> np.ndarray:
         return self.hull(positions, positions)[0]
+
+    def share(self, boxes: np.ndarray) -> float:
+        """Return the share of the domain that boxes fill."""
+        widths, whole = (np.diff(b, axis=1)[:, 0] + self.discrete for b in (boxes, self.root[None]))
+        return float((widths / whole).prod(axis=1).sum())
 
     def middle(self, boxes: np.ndarray) -> np.ndarray:
         first, last = boxes[:, 0], boxes[:, 1]
@@ -309,6 +327,9 @@ def _search(
         if len(boxes) and budget.spent >= next_climb:
             next_climb = 3 * budget.spent
             if _fails(bound, limit, space, _climb(bound, space, boxes)[0]):
+                break
+            if budget.is_hopeless(space.share(boxes)):
+                reason = SLOW
                 break
     else:
         return Attempt(True, np.empty((0, len(space.axes))), bound=float(cleared)), np.empty(0)

@@ -5,6 +5,7 @@ guide the choice: the exact fit, and its verdict, come afterwards.
 """
 
 import math
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
@@ -101,16 +102,19 @@ class Knots:
         """Halve pieces until the aim is met. Then spread the error evenly, which takes fewer."""
         axis = self._evaluations.domain.axes[j]
         best, errors = self._halved(j, degree, np.array([axis.low, axis.high]), 2 * most)
-        knots = best
+        with suppress(OutOfReach):
+            best = min(best, self._spread(j, degree, best, errors), key=len)
+        if len(best) > most:
+            raise OutOfReach
+        return best
+
+    def _spread(self, j: int, degree: int, knots: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        most = len(knots)
         for _ in range(N_REDISTRIBUTIONS):
             needs = np.r_[0, np.cumsum((errors / (AIM * self._aim) + 1e-3) ** (1 / (degree + 1)))]
             knots = np.interp(np.linspace(0, needs[-1], math.ceil(needs[-1]) + 1), needs, knots)
             errors = self._errors(j, degree, knots)
-        if len(knots) < len(best):
-            best = min(best, self._halved(j, degree, knots, 2 * most)[0], key=len)
-        if len(best) > most:
-            raise OutOfReach
-        return best
+        return self._halved(j, degree, knots, most)[0]
 
     def _halved(
         self, j: int, degree: int, knots: np.ndarray, most: int

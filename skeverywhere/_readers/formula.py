@@ -40,7 +40,7 @@ def trace(function: Callable[[Any], Any], domain: Domain) -> Formula | str:
     except AttributeError as error:
         return BLACK_BOX.format(tape.refusal or f"the attribute {error.name!r}")
     except (Exception, SystemExit) as error:  # It was written for numbers, and owes us nothing.
-        return BLACK_BOX.format(tape.refusal or f"it past {error!r:.200}")
+        return BLACK_BOX.format(tape.refusal or f"it: a placeholder gave {error!r:.200}")
     finally:
         tape.close()
     # The function may have caught a refusal, and gone another way.

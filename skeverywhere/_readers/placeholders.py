@@ -150,6 +150,7 @@ class Symbol(Placeholder):
 
     @classmethod
     def of(cls, tape: Tape, value: Any) -> "Symbol":
+        value = value[()] if isinstance(value, np.ndarray) else value
         if isinstance(value, Symbol) and value.tape is tape:
             return value
         return cls(tape, tape.number(value))
@@ -172,8 +173,6 @@ class Array(Placeholder):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not self.tape.is_open:
             return np.empty(self.shape, dtype)
-        if dtype not in (None, np.dtype(object)):
-            self.tape.refuse(PLAIN)
         return self.symbols.copy() if copy else self.symbols
 
     @property
@@ -273,9 +272,11 @@ class Frame(Series):
 
 
 def unwrapped(value: Any) -> Any:
-    """Replace each array by its symbols."""
+    """Replace each placeholder by an array of its symbols."""
     if isinstance(value, tuple | list):
         return type(value)(map(unwrapped, value))
+    if isinstance(value, Symbol):
+        return np.array(value, dtype=object)
     return value.symbols if isinstance(value, Array) else value
 
 

@@ -192,6 +192,7 @@ def with_a_new_column(X):
         (lambda X: (X > 0.5).sum(axis=1) + ((X[:, 0] < 0.2) | ~(X[:, 1] <= 0.7)), SQUARE),
         (lambda X: np.select([X[:, 0] < 0.2, X[:, 1] < 0.5], [1, X[:, 0]], 3), SQUARE),
         (lambda X: np.array([np.sin(a) * b for a, b in X]), SQUARE),
+        (lambda X: [np.hstack([b, a]) @ [1, 3] for a, b in X], SQUARE),
         (lambda X: np.full(len(X), 2.5), SQUARE),
         (with_a_new_column, NAMED),
         (lambda X: erf(X["a"].to_numpy()) / (1 + X.values[:, 1]) + X.iloc[:, 0], NAMED),
@@ -274,6 +275,24 @@ def test_without_flint_the_reason_says_what_to_install(fitted, monkeypatch):
     assert found.status == "searched" and "pip install python-flint" in found.reason
 
 
+def test_a_fit_gives_up_on_a_slow_proof_and_verify_goes_on(monkeypatch):
+    def function(X):
+        return np.sin(20 * X[:, 0] * X[:, 1]) ** 2 + np.cos(20 * X[:, 0] * X[:, 1]) ** 2
+
+    monkeypatch.setattr("skeverywhere._verify.formula.WORK", 10**6)
+    fit = approximate(function, SQUARE, 1e-9, model="linear")
+    assert verdict(fit).status == "searched" and "boxes ran out" in verdict(fit).reason
+    assert judged(fit, function, 1e-9, SQUARE).status == "proved"
+
+
+def test_a_hopeless_proof_ends_early(monkeypatch):
+    def function(X):
+        return np.sin(1e4 * X[:, 0] * X[:, 1]) ** 2 + np.cos(1e4 * X[:, 0] * X[:, 1]) ** 2
+
+    monkeypatch.setattr("skeverywhere._verify.formula.WORK", 3 * 10**7)
+    assert "time_limit" in verdict(approximate(function, SQUARE, 1e-6, model="linear")).reason
+
+
 def test_a_proof_that_runs_out_of_time_claims_nothing(fitted):
     found = verify(fitted, Approximates(exp, 1e-6), max_evaluations=100, time_limit=1e-9)
     assert found.status == "searched" and "time ran out" in found.reason
@@ -309,6 +328,11 @@ def test_knots_serve_a_black_box_with_a_shape_in_two_columns():
     assert fit.model.interactions == [("a", "b")] and len(fit.model.knots["b"]) == 2
     assert (verdict(fit).status, fit.certificate_.verdicts["up"].status) == ("searched", "proved")
     assert abs(fit.predict(rows) - function(rows)).max() <= 0.01
+
+
+def test_knots_are_found_within_a_budget():
+    fit = approximate(lambda X: expit(X[:, 0]), Box({0: (-60, 60)}), 1e-3, max_evaluations=2000)
+    assert verdict(fit).status == "proved" and verdict(fit).n_evaluations <= 2000
 
 
 def test_no_spline_crosses_a_jump():
