@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,7 +16,9 @@ from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.link import IDENTITY, RoundedLink
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, read_through, unwrap
-from skeverywhere._forms.base import Unread
+from skeverywhere._forms.base import Unread, unclipped
+from skeverywhere._forms.claim import Attempt
+from skeverywhere._forms.distance import Prediction, is_comparable, prove_distance
 from skeverywhere._readers.agreement import agrees
 from skeverywhere._readers.categories import with_sets
 from skeverywhere._readers.registry import Reading
@@ -24,10 +28,11 @@ from skeverywhere._verify.judge import judge
 from skeverywhere._verify.probes.base import Subject
 from skeverywhere._verify.progress import progress_bar
 from skeverywhere._verify.prover import MISREAD, N_CHECKS, Prover
+from skeverywhere._verify.references import BLACK_BOX, Distance, Opaque, Reference, reads_functions
 from skeverywhere._verify.response import Response
 from skeverywhere._verify.search import Enclose, Evaluate
 from skeverywhere.box import Box
-from skeverywhere.requirements import Requirement
+from skeverywhere.requirements import Approximates, Requirement
 
 __all__ = ["verify"]
 
@@ -301,3 +306,53 @@ def _laid_out(estimator: Any, box: Box | None) -> Domain:
     keys = box._domain.keys
     spelled = {key.replace(" ", "_"): key for key in keys if isinstance(key, str)}
     return box._to_domain([name if name in keys else spelled.get(name, name) for name in names])
+
+
+@dataclass(frozen=True)
+class OtherModel(Reference):
+    """The predictions of another fitted regressor."""
+
+    estimator: Any
+    domain: Domain
+
+    def prove(self, subject: Subject, claim: Distance) -> Attempt:
+        form, prover, other = subject.form, subject.prover, self._prediction
+        if isinstance(other, str):
+            return Attempt.failure(self.domain, other)
+        if reason := _not_comparable(subject, self.domain):
+            return Attempt.failure(self.domain, reason)
+        own = Prediction(form, prover.scope.readout, claim.weights, claim.link)
+        return prove_distance(own, other, claim.limit, claim.scales, prover.scope)
+
+    @cached_property
+    def _prediction(self) -> Prediction | str:
+        """The model as a proof reads it, or why it cannot."""
+        asked = Approximates(self.estimator.predict, 1.0)
+        try:
+            outputs = outputs_of(self.estimator, asked, Box._from_domain(self.domain))
+        except (TypeError, ValueError):  # It names its columns in another way.
+            return BLACK_BOX
+        if outputs.domain != self.domain or outputs.response.n_outputs > 1:
+            return BLACK_BOX
+        other = _subject(self.estimator, outputs)
+        if reason := _not_comparable(other, self.domain):
+            return f"{BLACK_BOX} Its model is not read: {reason}"
+        return Prediction(other.form, other.prover.scope.readout, np.ones(1), outputs.response.link)
+
+
+@reads_functions
+def _other_model(function: Any, domain: Domain) -> Reference | None:
+    owner = getattr(function, "__self__", None)
+    if not isinstance(owner, BaseEstimator) or getattr(function, "__name__", "") != "predict":
+        return None
+    return Opaque() if is_classifier(owner) else OtherModel(owner, domain)
+
+
+def _not_comparable(subject: Subject, domain: Domain) -> str:
+    if isinstance(form := unclipped(subject.form), Unread):
+        return form.reason
+    if not is_comparable(form):
+        return "the distance between two models is proved only for trees and linear models"
+    if subject.prover.domain != domain:
+        return "it clamps or leaves out a column; the domain of its fit may allow a proof"
+    return ""

@@ -19,7 +19,7 @@ from skeverywhere._table.domain import Domain
 # The work that goes to the worst case once a claim is settled: a few seconds, and a moment.
 PATIENCE, SLOPE_PATIENCE = 3 * 10**8, 10**7
 STEP_WORK = 10**6  # What it costs to set up the problem of one step.
-LARGE_STEP = 20_000  # Nodes. Such steps come last, since a smaller one may refute the claim.
+LARGE_STEP = 5_000  # Nodes. Such steps come last, since a smaller one may refute the claim.
 MOST_PAIRED_CELLS = 5  # Up to this many, each pair of a column's cells is a problem of its own.
 
 
@@ -118,7 +118,8 @@ class Decision:
                 break
             try:
                 problem = self._step(j, cells.take([k, k + 1]), splits)
-                peak = maximise([problem], limit * gaps[k], self._of_change, scope, 0, failing=left)
+                failing = left * (sizes[k] <= LARGE_STEP)
+                peak = maximise([problem], limit * gaps[k], self._of_change, scope, 0, failing)
             except Unsupported as error:
                 reason = str(error)
                 continue

@@ -17,7 +17,7 @@ from skeverywhere._forms.decision.nodes import Nodes
 
 ALL = ~np.uint64(0)
 MOST_WORDS = 20_000_000  # In the boxes of all nodes, which take 160 MB.
-MOST_PAIRS = 2**18  # Of a tree's leaves, that are compared.
+MOST_PAIRS = 2**23  # Of words, to compare the leaves of two trees.
 N_PARTNERS = 6  # The trees that are tried for a merge.
 TOO_LARGE = "the trees have too many leaves and thresholds; shallower ones would allow a proof"
 
@@ -192,7 +192,7 @@ def differences(
             each.take(own[is_under[own] & has[own]])
             for each, has in ((before, has_before), (after, has_after))
         )
-        if len(first.values) * len(second.values) > MOST_PAIRS:
+        if first.boxes.size * len(second.values) > MOST_PAIRS:
             trees += [Leaves.join([first, same]), Leaves.join([second, same])]
         elif len(first.values):
             pairs = first.plus(second, grid.overlaps(first.boxes, second.boxes))
@@ -208,6 +208,8 @@ def merged(grid: Grid, trees: list[Leaves], most: int, is_late: Callable[[], boo
 
     The best leaves of a sum's terms must then overlap, which makes every bound tighter.
     """
+    if N_PARTNERS * most**2 * len(grid.whole) > MOST_PAIRS:
+        return trees
     trees = sorted(trees, key=lambda tree: -np.ptp(tree.values))
     counts = np.bitwise_count(grid.whole)
     profiles = np.array([np.bitwise_count(grid.whole & ~t.boxes).mean(axis=0) for t in trees])

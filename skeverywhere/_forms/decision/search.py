@@ -185,7 +185,7 @@ class Search:
         n_words, n_splits = self._table.every.size, list(map(len, grid.splits))
         if n_words * sum(n_splits) > MOST_WORDS // 2:
             return None
-        if sum(map(len, sums)) > 8 and depth_of(sums) <= 8:
+        if sum(map(len, sums)) > 8:
             sums = [merged(grid, trees, most, is_late) for trees in sums]
             self._table = Table(self.problem._replace(sums=sums))
             self._table.work = work
