@@ -26,7 +26,7 @@ from skeverywhere.constraints import (
     RequiredCases,
 )
 from skeverywhere.exceptions import InfeasibleToleranceError
-from skeverywhere.export import export_c
+from skeverywhere.export import export_c, export_onnx
 from skeverywhere.inspection import audit, error_bound, violation_bound
 from skeverywhere.losses import Huber, Quantile
 from skeverywhere.model_selection import (
@@ -96,6 +96,7 @@ __all__ = [
     "audit",
     "error_bound",
     "export_c",
+    "export_onnx",
     "gamma_path",
     "inspection",
     "metrics",

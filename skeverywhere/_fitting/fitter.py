@@ -19,6 +19,7 @@ from skeverywhere._fitting.result import Result
 from skeverywhere._fitting.row_fitter import Bound, Callback, RowFitter
 from skeverywhere._fitting.smallest import just_above, trials
 from skeverywhere._fitting.solved import Solved
+from skeverywhere._fitting.summary import summary_of
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance, is_smallest, sized
 
@@ -95,6 +96,7 @@ class Fitter:
             device=str(self.rows.configure(solved.problem)[1].device),
             resume=(data.fingerprint(), multipliers) if spec.resumable else None,
             requirements={name: each._record() for name, each in spec.requirements.items()},
+            summary=summary_of(solution.function, data),
         )
 
     @one_blas_thread()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import Bunch
@@ -125,3 +125,4 @@ class Result(Predictor):
     warning: str = ""  # Why it did not converge.
     requirements: Mapping[str, Requirement] | None = None  # Those that the verdicts are about.
     is_shifted: bool = False  # If so, it was moved after the solve, and has no multipliers.
+    summary: Mapping[str, Any] | None = None  # As `summary_of` makes it.

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -137,6 +137,19 @@ def distinct_values(X: Any, j: int) -> Column:
         return Column(X.tocsr()[:, [j]].data if sparse.issparse(X) else as_array(X)[:, j])
     series = as_frame(X)[:, j]
     return Column.of(series if series.dtype == nw.Object else series.unique())
+
+
+def text_columns(X: Any) -> tuple[int, ...]:
+    """Return the positions of a frame's columns that hold anything but numbers and booleans."""
+    if not is_frame(X):
+        return ()
+
+    def is_text(series: Any) -> bool:
+        if series.dtype.is_numeric() or series.dtype == nw.Boolean:
+            return False
+        return not all(isinstance(v, Real) or is_missing(v) for v in series.head(100).to_list())
+
+    return tuple(j for j, series in enumerate(as_frame(X).iter_columns()) if is_text(series))
 
 
 def _dense_column(matrix: sparse.csc_array, j: int) -> np.ndarray:

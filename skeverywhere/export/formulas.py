@@ -7,15 +7,13 @@ to one of the two needs the same change to the other; the tests compare them bit
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from skeverywhere._forms.spline_basis import CurveBasis
 from skeverywhere._forms.spline_features import SplineFeatures
-from skeverywhere._table.domain import Axis
-from skeverywhere.export.inputs import Columns
-from skeverywhere.export.syntax import glossed, literal, plus, table
+from skeverywhere.export.splines import as_curve
+from skeverywhere.export.syntax import glossed, literal, plus, rounded, table
 
 CHEBYSHEV = """\
 /* T[j][k] is the Chebyshev polynomial of degree k in t[j]. */
@@ -54,76 +52,6 @@ for (int j = 0; j < {n}; j++) {{
     }}
     at[j] = i - degree[j];
 }}"""
-
-
-def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        result = np.asarray(values).astype(dtype)
-    if not np.isfinite(result).all():
-        raise ValueError(f"The model has numbers too large for {dtype}. Change the units.")
-    return result
-
-
-@dataclass(frozen=True)
-class Clamp:
-    """Moves a number into an interval, or to the nearest of some levels. NaN stays."""
-
-    values: np.ndarray  # The two ends, or the levels.
-    middles: np.ndarray | None  # Between the levels.
-
-    @classmethod
-    def of(cls, axis: Axis, dtype: np.dtype) -> Self:
-        values = np.array(axis.levels or (axis.low, axis.high))
-        middles = rounded((values[1:] + values[:-1]) / 2, dtype) if axis.levels else None
-        return cls(rounded(values, dtype), middles)
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        if self.middles is None:
-            return x.clip(*self.values)
-        return np.where(np.isnan(x), x, self.values[np.searchsorted(self.middles, x)])
-
-    def text(self, x: str) -> str:
-        low, *others = map(literal, self.values)
-        if self.middles is None:
-            return f"({x} < {low} ? {low} : {x} > {others[0]} ? {others[0]} : {x})"
-        steps = [f"{x} > {literal(m)} ? {v} : " for m, v in zip(self.middles, others, strict=True)]
-        return f"({''.join(steps[::-1])}{x} == {x} ? {low} : {x})"
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """t = (x[column] − origin)·factor + shift. Subtracting first saves an offset's digits."""
-
-    column: np.ndarray
-    origin: np.ndarray
-    factor: np.ndarray
-    shift: np.ndarray  # What the rounding of the origin has left over, or a constant input.
-    clamps: dict[int, Clamp]  # Of x[column], for some inputs.
-
-    @classmethod
-    def of(cls, columns: Columns, center: np.ndarray, scale: Any, dtype: np.dtype) -> Self:
-        """Return (input − center)/scale."""
-        inputs, clamps = columns.inputs, {i: Clamp.of(a, dtype) for i, a in columns.clamps.items()}
-        exact = inputs.preimage(center)
-        origin = rounded(exact, dtype)
-        shift = np.where(inputs.slope, (origin - exact) * inputs.slope, inputs.offset - center)
-        factor, shift = rounded([inputs.slope / scale, shift / scale], dtype)
-        return cls(inputs.column, origin, factor, shift, clamps)
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        x = points[:, self.column].astype(self.origin.dtype)
-        for i, clamp in self.clamps.items():
-            x[:, i] = clamp(x[:, i])
-        return ((x - self.origin) * self.factor + self.shift).T
-
-    def lines(self, real: str) -> list[str]:
-        lines = [f"const {real} t[{len(self.column)}] = {{"]
-        parts = zip(self.column, self.origin, self.factor, self.shift, strict=True)
-        for i, (j, origin, factor, shift) in enumerate(parts):
-            x = self.clamps[i].text(f"x[{j}]") if i in self.clamps else f"x[{j}]"
-            x = f"({x}{plus(-origin)})" if origin else x
-            lines.append(f"    {x}{f' * {literal(factor)}' * int(factor != 1)}{plus(shift)},")
-        return [*map(glossed, lines), "};"]
 
 
 @dataclass(frozen=True)
@@ -177,7 +105,7 @@ class SplineSum:
     def of(
         cls, coef: np.ndarray, features: SplineFeatures, center: np.ndarray, dtype: np.dtype
     ) -> Self:
-        bases = [basis for basis in features.bases if isinstance(basis, CurveBasis)]
+        bases = list(map(as_curve, features.bases))
         effects, slopes = [], {}
         for (inputs, shape, scale), span in zip(features.effects, features.spans, strict=True):
             tensor = scale * coef[span].reshape(shape)

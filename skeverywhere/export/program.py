@@ -1,20 +1,26 @@
 """A fitted model as one function in one precision, which can be written in C or run in NumPy."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from skeverywhere._estimators.raw_columns import RawColumns
 from skeverywhere._fitting.result import Result
 from skeverywhere._forms.additive import Line, SplineExpansion
-from skeverywhere._forms.base import Form, unclipped
+from skeverywhere._forms.base import Form
 from skeverywhere._forms.polynomial import ChebyshevSeries
+from skeverywhere._forms.trees import TreeEnsemble
 from skeverywhere._readers.registry import form_of
-from skeverywhere.export.formulas import ChebyshevSum, Scaling, SplineSum, rounded
-from skeverywhere.export.inputs import Columns
-from skeverywhere.export.syntax import C_TYPES, glossed, literal, plus, table
+from skeverywhere._table.domain import Domain
+from skeverywhere.export.c_inputs import Scaling
+from skeverywhere.export.c_trees import TreeSum
+from skeverywhere.export.coverage import exportable
+from skeverywhere.export.formulas import ChebyshevSum, SplineSum
+from skeverywhere.export.syntax import C_TYPES, glossed, literal, plus, rounded, table
+from skeverywhere.export.trees import exact_splits
 
 NAN_CHECK = """\
 /* NaN is no reading, unless training had missing values in that input. */
@@ -54,51 +60,59 @@ def link_of(result: Result) -> Link:
 class Formula(NamedTuple):
     """A form as sum((input − center)/scale) + intercept."""
 
-    sum: ChebyshevSum | SplineSum
+    sum: ChebyshevSum | SplineSum | TreeSum
+    columns: RawColumns  # That make those inputs.
     intercept: float
     center: np.ndarray
     scale: np.ndarray | float = 1.0
+    takes_nan: Container[int] = ()  # The inputs in which NaN has a meaning.
 
 
 @singledispatch
-def formula_of(form: Form, center: np.ndarray, dtype: np.dtype) -> Formula:
+def formula_of(form: Form, columns: RawColumns, center: np.ndarray, dtype: np.dtype) -> Formula:
     """Write a form of one output, around this centre if it has none of its own."""
     raise NotImplementedError
 
 
 @formula_of.register
-def _(form: Line, center: np.ndarray, dtype: np.dtype) -> Formula:
+def _(form: Line, columns: RawColumns, center: np.ndarray, dtype: np.dtype) -> Formula:
     terms = ChebyshevSum.of(form.coef[0], np.eye(len(center), dtype=np.int8), dtype)
-    return Formula(terms, form.intercept[0] + form.coef[0] @ center, center)
+    return Formula(terms, columns, form.intercept[0] + form.coef[0] @ center, center)
 
 
 @formula_of.register
-def _(form: SplineExpansion, center: np.ndarray, dtype: np.dtype) -> Formula:
-    return Formula(
-        SplineSum.of(form.coef[0], form.features, center, dtype), form.intercept[0], center
-    )
+def _(form: SplineExpansion, columns: RawColumns, center: np.ndarray, dtype: np.dtype) -> Formula:
+    terms = SplineSum.of(form.coef[0], form.features, center, dtype)
+    takes_nan = {*form.learned_missing, *_label_counts(columns)}
+    return Formula(terms, columns, form.intercept[0], center, takes_nan=takes_nan)
 
 
 @formula_of.register
-def _(form: ChebyshevSeries, center: np.ndarray, dtype: np.dtype) -> Formula:
+def _(form: ChebyshevSeries, columns: RawColumns, center: np.ndarray, dtype: np.dtype) -> Formula:
     terms = ChebyshevSum.of(form.coef[0], form.exponents, dtype)
-    return Formula(terms, form.intercept[0], form.center, form.scale)
+    return Formula(terms, columns, form.intercept[0], form.center, form.scale)
 
 
-def exportable(result: Result) -> Form:
+@formula_of.register
+def _(form: TreeEnsemble, columns: RawColumns, center: np.ndarray, dtype: np.dtype) -> Formula:
+    splits, columns = exact_splits(form, columns)
+    terms = TreeSum.of(splits, _label_counts(columns), dtype)
+    return Formula(terms, columns, 0.0, 0 * center, takes_nan=range(len(center)))
+
+
+def _label_counts(columns: RawColumns) -> dict[int, int]:
+    inputs = columns.encoding.encoder.inputs
+    return {i: len(a.labels) for i, a in enumerate(inputs.axes if inputs else ()) if a.labels}
+
+
+def one_output(result: Result) -> Form:
     """Return the fitted function before any clipping, or say why C cannot have it."""
-    form = unclipped(form_of(result.function))
-    if type(form) not in formula_of.registry:
-        raise ValueError(
-            "export_c covers model='linear', Polynomial and Spline; this model is "
-            f"{type(result.encoder.model).__name__}. Fit one of those, or approximate this "
-            "estimator's predict with one."
-        )
+    form = exportable(result, formula_of.registry, "export_c")
     if (n_outputs := result.task.n_outputs) > 1:
         what = "classes" if result.task.is_classification else "targets"
         raise ValueError(
             f"The C function returns one number, but the model has {n_outputs} {what}. Fit and "
-            "export a model for each."
+            "export a model for each, or use export_onnx."
         )
     return form
 
@@ -109,21 +123,34 @@ class Program:
 
     scaling: Scaling
     takes_nan: np.ndarray  # For each input.
-    formula: ChebyshevSum | SplineSum
+    formula: ChebyshevSum | SplineSum | TreeSum
     intercept: np.ndarray
     link: Link
     ends: dict[str, np.floating]  # What the result is at most, under "<", and at least, under ">".
 
     @classmethod
-    def of(cls, result: Result, columns: Columns, dtype: np.dtype) -> Self:
-        center = np.zeros(len(columns.inputs.column))
-        if columns.domain is not None:  # The point nearest to zero loses no digits of any other.
-            corners = columns.inputs.at(np.array([columns.domain.low, columns.domain.high]))
+    def of(
+        cls, result: Result, columns: RawColumns, domain: Domain | None, dtype: np.dtype
+    ) -> Self:
+        inputs = columns.inputs
+        center = np.zeros(len(inputs.column))
+        if domain is not None:  # The point nearest to zero loses no digits of any other.
+            corners = inputs.at(np.array([domain.low, domain.high])[:, inputs.column])
             center = center.clip(corners.min(axis=0), corners.max(axis=0))
-        formula = formula_of(exportable(result), center, dtype)
-        scaling = Scaling.of(columns, formula.center, formula.scale, dtype)
+        formula = formula_of(one_output(result), columns, center, dtype)
+        scaling = Scaling.of(formula.columns, formula.center, formula.scale, dtype)
+        takes_nan = np.array([i in formula.takes_nan for i in range(len(center))])
         intercept, ends = rounded(formula.intercept, dtype), _ends(result, dtype)
-        return cls(scaling, columns.takes_nan, formula.sum, intercept, link_of(result), ends)
+        return cls(scaling, takes_nan, formula.sum, intercept, link_of(result), ends)
+
+    def within(self, domain: Domain) -> Domain:
+        """Return a domain without the missing values for which the function returns NaN."""
+        t, _ = self.scaling(np.full((1, len(domain.axes)), np.nan))
+        complete = self.scaling.column[np.isnan(t[:, 0]) & ~self.takes_nan]
+        axes = (
+            a._replace(missing=a.missing and j not in complete) for j, a in enumerate(domain.axes)
+        )
+        return replace(domain, axes=tuple(axes))
 
     @property
     def dtype(self) -> np.dtype:
@@ -134,11 +161,15 @@ class Program:
         """Whether it is clipped, to a range that holds a number of its precision."""
         return bool(self.ends and self.ends.get(">", -np.inf) <= self.ends.get("<", np.inf))
 
+    @property
+    def blurs_splits(self) -> bool:
+        return isinstance(self.formula, TreeSum) and self.formula.is_blurred
+
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        t = self.scaling(points)
+        t, refused = self.scaling(points)
         values = self.link.in_numpy(self.formula(t) + self.intercept)
         values = np.fmax(np.fmin(values, self.ends.get("<", np.nan)), self.ends.get(">", np.nan))
-        return np.where(np.isnan(t[~self.takes_nan]).any(axis=0), np.nan, values)
+        return np.where(refused | np.isnan(t[~self.takes_nan]).any(axis=0), np.nan, values)
 
     def source(self, name: str) -> str:
         real, n = C_TYPES[self.dtype.name], len(self.scaling.column)
@@ -150,8 +181,8 @@ class Program:
             lines, returned = [*lines, f"{real} y = {returned};"], "y"
         for sign, end in self.ends.items():
             lines.append(glossed(f"y = y {sign} {literal(end)} ? y : {literal(end)};"))
-        include = "#include <math.h>\n\n" * ("exp" in self.link.in_c)
         body = "\n".join([*lines, f"return {returned};"]).replace("\n", "\n    ")
+        include = "#include <math.h>\n\n" * ("exp" in self.link.in_c or "NAN" in body)
         return f"{include}{real} {name}(const {real} *x)\n{{\n    {body}\n}}\n"
 
 

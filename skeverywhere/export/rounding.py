@@ -7,14 +7,16 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from skeverywhere._estimators.raw_columns import RawColumns
 from skeverywhere._estimators.unwrap import unwrap
 from skeverywhere._fitting.result import Result
 from skeverywhere._forms.additive import Line
+from skeverywhere._table.domain import Domain
 from skeverywhere.constraints import RequiredCases
+from skeverywhere.export.c_trees import TreeSum
 from skeverywhere.export.formulas import SplineSum
-from skeverywhere.export.inputs import Columns
-from skeverywhere.export.program import Program, exportable, link_of
-from skeverywhere.export.syntax import quoted
+from skeverywhere.export.program import Program, link_of, one_output
+from skeverywhere.export.syntax import quoted, rounded
 from skeverywhere.requirements import Approximates, Bounded, Requirement
 from skeverywhere.tolerances import is_smallest
 
@@ -36,10 +38,10 @@ class Rounding(NamedTuple):
         return SAFETY * float(self.errors.max())
 
 
-def measured(estimator: Any, program: Program, columns: Columns) -> Rounding:
+def measured(estimator: Any, program: Program, columns: RawColumns, domain: Domain) -> Rounding:
     """Run both on points of the domain. Only the program gets them rounded to its precision."""
     size = max(program.formula.n_terms, len(columns.layout.axes))
-    points = _points(program, columns, min(max(MOST_ENTRIES // size, FEWEST_POINTS), MOST_POINTS))
+    points = _points(program, domain, min(max(MOST_ENTRIES // size, FEWEST_POINTS), MOST_POINTS))
     inner, result, rows = unwrap(estimator, columns.layout.rows(points))
     # Some points lie outside the domain on purpose, and `predict` need not warn of them.
     inner = copy.copy(inner)._publish(replace(result, encoder=replace(result.encoder, limits=None)))
@@ -52,11 +54,11 @@ def measured(estimator: Any, program: Program, columns: Columns) -> Rounding:
     return Rounding(values, errors)
 
 
-def guessed(result: Result, program: Program, columns: Columns) -> Rounding:
+def guessed(result: Result, program: Program, columns: RawColumns) -> Rounding:
     """Estimate a linear model's rounding from the size of its sums, where no domain is known."""
-    line, task = cast(Line, exportable(result)), result.task
+    line, task = cast(Line, one_output(result)), result.task
     center, reach = task.baseline[0], TYPICAL_REACH * task.spread
-    offsets = abs(line.coef[0] * columns.inputs.offset).sum() + abs(line.intercept[0])
+    offsets = abs(line.coef[0] * columns.inputs.at(np.zeros(1))).sum() + abs(line.intercept[0])
     noise = float(np.finfo(program.dtype).eps) * (offsets + abs(center) + reach)
     outputs = center + np.array([-task.spread, 0, task.spread])
     values = program.link.in_numpy(outputs)
@@ -64,10 +66,9 @@ def guessed(result: Result, program: Program, columns: Columns) -> Rounding:
     return Rounding(values, errors + np.spacing(abs(values).astype(program.dtype)))
 
 
-def _points(program: Program, columns: Columns, n: int) -> np.ndarray:
+def _points(program: Program, domain: Domain, n: int) -> np.ndarray:
     """Draw points evenly, towards the faces and corners, and evenly among a spline's pieces."""
-    domain, rng = columns.domain, np.random.default_rng(0)
-    assert domain is not None
+    rng = np.random.default_rng(0)
     shape = rng.choice([1.0, 0.5, 0.1], (n, 1))
     quantiles = rng.beta(shape, shape, (n, len(domain.axes)))
     quantiles[0], quantiles[1] = 0, 1
@@ -77,6 +78,8 @@ def _points(program: Program, columns: Columns, n: int) -> np.ndarray:
             knots, j = np.unique(program.formula.knots[i]).astype(float), scaling.column[i]
             t = np.interp(quantiles[2::2, j], np.linspace(0, 1, len(knots)), knots)
             points[2::2, j] = (t - scaling.shift[i]) / scaling.factor[i] + scaling.origin[i]
+    if isinstance(program.formula, TreeSum):  # Across a split, no distance is small.
+        points = rounded(points, program.dtype).astype(float)
     return domain.with_missing(domain.project(points), rng)
 
 

@@ -8,14 +8,16 @@ import numpy as np
 
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.digits import rounded_up
+from skeverywhere._estimators.raw_columns import RawColumns
 from skeverywhere._estimators.unwrap import unwrap
-from skeverywhere._table.domain import Axis
+from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.box import Box
-from skeverywhere.export.inputs import Columns
-from skeverywhere.export.program import Link, Program, exportable
+from skeverywhere.export.program import Link, Program, one_output
 from skeverywhere.export.rounding import SAFETY, endangered, guessed, is_coarse, measured
 from skeverywhere.export.syntax import C_TYPES, check_name, quoted
+from skeverywhere.verification import _domain
 
+MOST_COLUMNS = 2000
 UNMEASURED = "Rounding was not measured, as the model has no domain. Pass domain= to export_c."
 MEASURED = (
     "Rounding: on {n:,} points of the domain, the largest difference from the estimator was "
@@ -27,17 +29,18 @@ MEASURED = (
 def export_c(
     estimator: Any, name: str = "predict", dtype: Any = "float32", *, domain: Box | None = None
 ) -> str:
-    """Return C99 source for a fitted linear, polynomial or spline model.
+    """Return C99 source for a fitted linear, polynomial, spline or boosted model.
 
-    The source defines one function, `float predict(const float *x)`, of the raw numeric columns in
-    order. It returns the prediction, or the probability of the second of two classes. A comment
-    states the domain, and how far rounding moved the result there. No compiler is needed.
+    The source defines one function, `float predict(const float *x)`, of the raw columns in order.
+    It returns the prediction, or the probability of the second of two classes. A comment states the
+    number of each label, the domain, and how far rounding moved the result there. No compiler is
+    needed.
 
     Parameters
     ----------
     estimator : estimator
         A fitted constrained estimator with one output, alone or in a pipeline or a search. Steps
-        before the model may select columns and scale them.
+        before the model may be scikit-learn's scalers, encoders and SimpleImputer.
     name : str, default="predict"
         The name of the function.
     dtype : {"float32", "float64"}, default="float32"
@@ -59,10 +62,14 @@ def export_c(
 
     Notes
     -----
-    A classifier, or a model with a log link, needs the C maths library. NaN in a column gives NaN,
-    unless the model is a spline whose training rows had missing values there. Constants are in
-    hexadecimal, which every compiler reads as the same number. The function clamps the columns and
-    clips the result as the estimator does, so rounding cannot break :class:`Bounded`.
+    A classifier, or a model with a log link, needs the C maths library. A label of text is passed
+    as its number in the comment, a new label as −1, and a missing value as NaN. The result is NaN
+    where `predict` would raise an error, and for a spline where a number is missing that never was
+    in training. Trees split exactly on the numbers that the function is given.
+
+    Constants are in hexadecimal, which every compiler reads as the same number. The function clamps
+    the columns and clips the result as the estimator does, so rounding cannot break
+    :class:`Bounded`.
 
     The rounding is measured by taking the function's own steps in NumPy, on up to 100,000 points of
     the domain. Other points, and compilers that fuse multiplications with additions, may do
@@ -93,17 +100,21 @@ def export_c(
     dtype = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
     check_choice("dtype", dtype, C_TYPES)
     result = unwrap(estimator).result
-    columns = Columns.of(estimator, domain, exportable(result).learned_missing)
-    program = Program.of(result, columns, np.dtype(dtype))
+    one_output(result)
+    columns = RawColumns.of(estimator)
+    if max(len(columns.layout.axes), len(columns.sources)) > MOST_COLUMNS:
+        raise ValueError(f"export_c takes {MOST_COLUMNS:,} columns, before and after any encoder.")
+    where = columns.domain(estimator, None if domain is None else _domain(estimator, domain))
+    program = Program.of(result, columns, where, np.dtype(dtype))
 
-    if columns.domain is None:
+    if where is None:
         rounding, statement = guessed(result, program, columns), UNMEASURED
         effect = "was not measured, and this is a guess from the model's sums: pass domain="
     else:
-        rounding = measured(estimator, program, columns)
+        rounding = measured(estimator, program, columns, where := program.within(where))
         error = rounded_up(rounding.errors.max(), 2)
         statement = MEASURED.format(n=len(rounding.errors), error=error, allowance=SAFETY * error)
-        effect = f"reaches {error:.2g}"
+        effect = f"reaches {error:.2g}" + ", apart from that" * program.blurs_splits
     notes = [statement]
     if names := list(endangered(result, program, rounding)):
         notes.append(f"In {dtype}, rounding may break {' and '.join(names)}.")
@@ -111,19 +122,24 @@ def export_c(
     elif is_coarse(result, rounding):
         notes.append(f"In {dtype}, rounding is large against the range of the results.")
         remedy = "Fit on a domain near the rows, with no large offset in a column or the target"
+    elif program.blurs_splits:
+        notes.append(f"In {dtype}, some of the trees' splits of a column coincide.")
+        remedy = "Take any large offset off the columns"
     if len(notes) > 1:
         remedy += ", or use dtype='float64'." if dtype == "float32" else "."
         warnings.warn(f"{notes[1]} Its effect {effect}. {remedy}", stacklevel=2)
-    return _comment(result.task.labels, program.link, columns, notes) + program.source(name)
+    return _comment(result.task.labels, program.link, columns, where, notes) + program.source(name)
 
 
-def _comment(labels: list[Any], link: Link, columns: Columns, notes: list[str]) -> str:
+def _comment(
+    labels: list[Any], link: Link, columns: RawColumns, domain: Domain | None, notes: list[str]
+) -> str:
     what = f"probability of the class {quoted(labels[1])}" if labels else "prediction"
     lines = [f"Written by skeverywhere.export_c. Returns the {what}{link.in_words}.", ""]
-    lines += ["The columns:" if columns.domain is None else "The columns, and their domain:"]
-    for j, key in enumerate(columns.layout.keys):
-        allowed = "" if columns.domain is None else _allowed(columns.domain.axes[j])
-        parts = quoted(key) * (key != j), allowed if j in columns.inputs.column else "not read"
+    lines += ["The columns:" if domain is None else "The columns, and their domain:"]
+    for j, axis in enumerate((domain or columns.layout).axes):
+        allowed = _allowed(axis) if domain or axis.levels else ""
+        parts = quoted(axis.key) * (axis.key != j), allowed if j in columns.sources else "not read"
         lines.append("  ".join([f"  x[{j}]", *filter(None, parts)]))
     for note in notes:
         lines += ["", *textwrap.wrap(note, 96, break_on_hyphens=False)]
@@ -133,4 +149,6 @@ def _comment(labels: list[Any], link: Link, columns: Columns, notes: list[str]) 
 def _allowed(axis: Axis) -> str:
     span = f"from {float(axis.low)!r} to {float(axis.high)!r}"
     values = span if axis.levels is None else f"one of {', '.join(map(repr, axis.levels))}"
+    if axis.labels is not None:
+        values = ", ".join(f"{k} for {quoted(label)}" for k, label in enumerate(axis.labels))
     return values + ", or NaN" * axis.missing

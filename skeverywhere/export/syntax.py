@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 C_TYPES = {"float32": "float", "float64": "double"}
+LARGEST_INT = 2**15 - 1  # That C promises.
 KEYWORDS = """asm auto bool break case char const continue default do double else enum extern false
 float for goto if inline int linux long main register restrict return short signed sizeof static
-struct switch true typedef typeof union unix unsigned void volatile while"""
+struct switch true typedef typeof union unix unsigned void volatile while NAN INFINITY"""
 # An approximation is easily named after one of these, and would replace it in the whole program.
 MATH = """abs a?(cos|sin|tan)h? arg atan2 cbrt ceil conj copysign drem erfc? exp(2|10|m1)? fabs fdim
 finite floor fma fmax fmin fmod fpclassify frexp hypot ilogb imag [jy][01n] ldexp [lt]?gamma
@@ -37,14 +38,24 @@ def quoted(value: Any) -> str:
     return re.sub(r"\*|(?<=\?)\?", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(str(value)))
 
 
+def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        result = np.asarray(values).astype(dtype)
+    if np.isinf(result).any():
+        raise ValueError(f"The model has numbers too large for {dtype}. Change the units.")
+    return result
+
+
 def literal(value: Any) -> str:
     """Return a NumPy scalar as an exact constant.
 
     A compiler may read a decimal in more precision than its type has (C99, 5.2.4.2.2), which gives
     another number.
     """
-    if value.dtype.kind == "i":
+    if value.dtype.kind in "iu":
         return str(value)
+    if np.isnan(value):
+        return "NAN"
     return re.sub(r"\.?0*p", "p", float(value).hex()) + "f" * (value.dtype == np.float32)
 
 
@@ -61,7 +72,8 @@ def plus(value: Any) -> str:
 
 def table(name: str, values: np.ndarray) -> str:
     """Declare a constant array of any shape."""
-    kind = C_TYPES.get(values.dtype.name, "int")
+    whole = "int" if abs(values).max() <= LARGEST_INT else "long"
+    kind = {**C_TYPES, "uint8": "unsigned char"}.get(values.dtype.name, whole)
     sizes = "".join(f"[{size}]" for size in values.shape)
     declaration = f"static const {kind} {name}{sizes} = {_braced(values)};"
     return textwrap.fill(declaration, 96, subsequent_indent="    ", break_on_hyphens=False)

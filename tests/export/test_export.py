@@ -1,25 +1,19 @@
 """Exported C, compiled and compared with the estimator."""
 
-import ctypes
 import platform
 import re
-import shutil
-import subprocess
 import sys
-from itertools import count
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
-from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     MaxAbsScaler,
     MinMaxScaler,
-    OneHotEncoder,
     PolynomialFeatures,
     RobustScaler,
     StandardScaler,
@@ -27,16 +21,10 @@ from sklearn.preprocessing import (
 
 import skeverywhere as sk
 from skeverywhere import Box, Polynomial, Spline, export_c
+from skeverywhere._estimators.raw_columns import RawColumns
 from skeverywhere._estimators.unwrap import unwrap
-from skeverywhere.export.inputs import Columns
 from skeverywhere.export.program import Program
 
-COMPILER = shutil.which("cc")
-FLAGS = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-O2", "-ffp-contract=off"]
-LOOP = """
-void run(const {real} *x, long n, long d, {real} *y)
-{{ for (long i = 0; i < n; i++) y[i] = {name}(x + i * d); }}
-"""
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(
     {
@@ -59,23 +47,9 @@ def stated(source):
     return float(re.search(r"estimator was (\S+),", source.replace("\n * ", " "))[1])
 
 
-@pytest.fixture
-def compiled(tmp_path):
-    if COMPILER is None:
-        pytest.skip("needs a C compiler")
-    numbers = count()
-
-    def run(source, rows, name="predict", flags=()):
-        real = re.search(rf"^(\w+) {name}\(", source, re.MULTILINE)[1]
-        library = tmp_path / f"model{next(numbers)}.so"
-        command = [COMPILER, *FLAGS, *flags, "-shared", "-fPIC", "-xc", "-", "-o", library, "-lm"]
-        subprocess.run(command, input=(source + LOOP.format(**locals())).encode(), check=True)
-        x = np.ascontiguousarray(rows, dtype={"float": np.float32, "double": np.float64}[real])
-        values = np.empty(len(x), x.dtype)
-        ctypes.CDLL(library).run(x.ctypes, *map(ctypes.c_long, x.shape), values.ctypes)
-        return values
-
-    return run
+def program_of(model, dtype):
+    columns = RawColumns.of(model)
+    return Program.of(unwrap(model).result, columns, columns.domain(model), np.dtype(dtype))
 
 
 def selection():
@@ -109,14 +83,14 @@ MODELS = {
 def test_the_compiled_function_is_the_model_within_the_stated_rounding(model, compiled):
     model.fit(X, y)
     rows = pd.concat([X, BOX.sample(20_000, random_state=1)])
-    expected, result = model.predict(rows), unwrap(model).result
+    expected = model.predict(rows)
     for dtype, digits in (("float32", 1e-4), ("float64", 1e-12)):
         source = export_c(model, dtype=dtype)
         values = compiled(source, rows)
         assert stated(source) / 10 <= abs(values - expected).max() <= 2 * stated(source)
         assert stated(source) < digits * abs(expected).max()
         # The measurement is of this very code.
-        program = Program.of(result, Columns.of(model, None, ()), np.dtype(dtype))
+        program = program_of(model, dtype)
         np.testing.assert_array_equal(values, program(rows.to_numpy(float)))
 
 
@@ -141,7 +115,7 @@ def test_the_compiled_function_is_the_model_beyond_the_domain_too(model, compile
     rows = numbers + 5 * numbers.std().to_numpy() * np.random.default_rng(0).normal(size=X.shape)
     values = compiled(export_c(model, dtype="float64"), rows)
     np.testing.assert_allclose(values, model.predict(rows), rtol=1e-10, atol=1e-10)
-    program = Program.of(unwrap(model).result, Columns.of(model, None, ()), np.dtype("float32"))
+    program = program_of(model, "float32")
     np.testing.assert_array_equal(compiled(export_c(model), rows), program(rows.to_numpy()))
     assert np.isnan(compiled(export_c(model), rows.assign(gain=np.nan))).all()
 
@@ -204,8 +178,8 @@ def test_a_categorical_of_numbers_is_stated_and_read_by_its_values(preprocessor,
     for source in export_c(model), export_c(model, domain=Box.from_rows(rows)):
         assert "one of 12.0, 36.0, 60.0" in source
         assert abs(compiled(source, rows) - model.predict(rows)).max() <= 2 * stated(source)
-    with pytest.raises(ValueError, match="'term' holds categories"):
-        export_c(model.set_params(model="spline", preprocessor=None).fit(rows, X.a + term))
+    source = export_c(model.set_params(model="spline", preprocessor=None).fit(rows, X.a + term))
+    assert abs(compiled(source, rows) - model.predict(rows)).max() <= 2 * stated(source)
 
 
 @pytest.mark.parametrize("model", ["linear", Polynomial(2), Spline()])
@@ -350,18 +324,12 @@ def test_a_dropped_column_keeps_its_place(compiled):
     np.testing.assert_allclose(values, model.predict(rows), atol=1e-4)
 
 
-CODES = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["flag"]))
-
-
 @pytest.mark.parametrize(
     ("model", "rows", "target", "message"),
     [
         (regressor(model="kernel"), X, y, "this model is Kernel"),
         (regressor(), X, np.c_[y, y], "2 targets"),
         (sk.PointwiseConstrainedClassifier(None), X, np.arange(200) % 3, "3 classes"),
-        (regressor(model="spline"), X.astype({"flag": str}), y, "'flag' holds categories"),
-        (regressor(preprocessor=CODES), X, y, "OneHotEncoder"),
-        (regressor(preprocessor=SimpleImputer()), X, y, "missing values"),
         (regressor(preprocessor=MinMaxScaler(clip=True)), X, y, "clips"),
         (make_pipeline(PolynomialFeatures(), regressor()), X, y, "PolynomialFeatures"),
         (regressor(), X, 1e45 * y, "too large for float32"),

@@ -1,0 +1,58 @@
+"""Follows raw columns through fitted steps, to the encoders that take them for categories."""
+
+from collections import UserList
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.compose import ColumnTransformer
+from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import _safe_indexing
+
+from skeverywhere._readers.steps import ENCODERS
+from skeverywhere._table.columns import Column
+from skeverywhere._table.frames import table
+from skeverywhere._table.storing import Storing
+from skeverywhere._table.values import is_missing
+
+Origins = Mapping[int, int]  # For each column that still holds a raw column's values, which.
+Learned = dict[int, list[np.ndarray]]  # By raw column, the categories of each of its encoders.
+
+
+def follow(steps: Sequence[Any], origins: Origins, learned: Learned) -> Origins:
+    """Return the origins of the steps' output, and add to `learned` on the way."""
+    for step in steps:
+        match step:
+            case None | "passthrough" | Storing() | FunctionTransformer():
+                pass
+            case FrozenEstimator():
+                origins = follow([step.estimator], origins, learned)
+            case Pipeline():
+                origins = follow([inner for _, inner in step.steps], origins, learned)
+            case ColumnTransformer():
+                origins = _side_by_side(step, origins, learned)
+            case SimpleImputer():  # It drops a column of which it saw no value.
+                kept = (i for i, value in enumerate(step.statistics_) if not is_missing(value))
+                origins = {k: origins[i] for k, i in enumerate(kept) if i in origins}
+            case _:
+                for i, j in origins.items() if isinstance(step, ENCODERS) else ():
+                    learned.setdefault(j, []).append(step.categories_[i])
+                origins = {}
+    return origins
+
+
+def _side_by_side(step: ColumnTransformer, origins: Origins, learned: Learned) -> Origins:
+    positions: Any = np.arange(step.n_features_in_)[None]
+    if names := list(getattr(step, "feature_names_in_", ())):
+        positions = table("pandas", dict(zip(names, map(Column, positions.T), strict=True)))
+    found: dict[int, int] = {}
+    for name, inner, given in step.transformers_:
+        if (span := step.output_indices_[name]).start < span.stop:
+            columns = given.data if isinstance(given, UserList) else given
+            own = np.ravel(_safe_indexing(positions, columns, axis=1)).tolist()
+            part = {k: origins[i] for k, i in enumerate(own) if i in origins}
+            found |= {span.start + k: j for k, j in follow([inner], part, learned).items()}
+    return found
