@@ -79,6 +79,14 @@ def test_the_bound_is_just_above_the_worst_error(curve, tolerance, model):
     assert verdict(fit).bound <= getattr(fit.tolerance, "fraction", fit.tolerance)
 
 
+def test_kinks_along_planes_are_proved():
+    cube = Box(dict.fromkeys(range(3), (0, 1)))
+    fit = approximate(lambda X: X.max(axis=1), cube, 0.1, max_evaluations=8000)
+    rows = cube.sample(20_000, random_state=0)
+    assert verdict(fit).status == "proved"
+    assert abs(fit.predict(rows) - rows.max(axis=1)).max() <= verdict(fit).bound
+
+
 def test_a_column_with_a_set_of_values_and_a_clipped_model():
     def function(X):
         return np.where(X.n == 2, 1, X.x) ** 2

@@ -86,7 +86,14 @@ class Enclosure:
 
     def maximum(self, other: "Enclosure", span: Interval | None = None) -> "Enclosure":
         lead, a, b = self - other, self.span, other.span
-        taylor = _either(lead.span.low >= 0, self, lead.span.high <= 0, other, lead)
+        leads, trails = lead.span.low >= 0, lead.span.high <= 0
+        taylor = self.taylor.where(leads, other.taylor)
+        if not (leads | trails).all():
+            # The larger lies above any mixture of the two, and least so for this one.
+            share = lead.span.high / (lead.span.high - lead.span.low)
+            gap = np.maximum(lead.span.high * (1 - share), -lead.span.low * share) / 2
+            mixture = (self.taylor.times(share) + other.taylor.times(1 - share)).plus(gap)
+            taylor = taylor.where(leads | trails, mixture.widened(gap, gap * lead.taylor.causes()))
         span = span or Interval(np.maximum(a.low, b.low), np.maximum(a.high, b.high))
         return Enclosure.of(taylor, span, self, other)
 
@@ -108,22 +115,16 @@ class Enclosure:
         holds, fails, a, b = self.span.low > 0, self.span.high < 1, first.span, second.span
         low = np.minimum(np.where(fails, np.inf, a.low), np.where(holds, np.inf, b.low))
         high = np.maximum(np.where(fails, -np.inf, a.high), np.where(holds, -np.inf, b.high))
-        taylor = _either(holds, first, fails, second, self)
+        taylor = first.taylor.where(holds, second.taylor)
+        if not (holds | fails).all():
+            gap, mean = (
+                abs((first - second).span).high / 2,
+                (first.taylor + second.taylor).times(0.5),
+            )
+            taylor = taylor.where(holds | fails, mean.widened(gap, gap * self.taylor.causes()))
         return Enclosure.of(taylor, Interval(low, high), self, first, second)
 
     def rounded(self, n_roundings: int) -> "Enclosure":
         """Allow for a computation of it that is off by so many roundings."""
         center, error = np.zeros(len(self.span.low)), n_roundings * EPS * abs(self.span).high
         return Enclosure(self.taylor.widened(error), self.span + Interval.around(center, error))
-
-
-def _either(
-    is_a: np.ndarray, a: Enclosure, is_b: np.ndarray, b: Enclosure, cause: Enclosure
-) -> Taylor:
-    """Enclose a, or b, or on the boxes that are marked for neither, both."""
-    taylor = a.taylor.where(is_a, b.taylor)
-    if (is_a | is_b).all():
-        return taylor
-    gap = abs((a - b).span).high / 2
-    both = (a.taylor + b.taylor).times(0.5).widened(gap, gap * cause.taylor.causes())
-    return taylor.where(is_a | is_b, both)
