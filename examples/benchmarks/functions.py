@@ -22,6 +22,8 @@ BOREHOLE = {
 }
 OTL_CIRCUIT = {0: (50, 150), 1: (25, 70), 2: (0.5, 3), 3: (1.2, 2.5), 4: (0.25, 1.2), 5: (50, 300)}
 CALL = {"strike": (60, 140), "volatility": (0.1, 0.5)}
+GAS = {"v": (1, 3), "T": (300, 600)}
+ISHIGAMI = dict.fromkeys(range(3), (-np.pi, np.pi))
 TYPE_K = {0: (0, 20.644)}  # In mV, from 0 to 500 °C.
 # Both polynomials are from NIST Monograph 175, lowest power first.
 TYPE_K_REFERENCE = [
@@ -63,6 +65,16 @@ def otl_circuit(X):
     gain = beta * (Rc2 + 9)
     base = 12 * Rb2 / (Rb1 + Rb2) + 0.74
     return (base * gain + 11.35 * Rf + 0.74 * Rf * gain / Rc1) / (gain + Rf)
+
+
+def pressure(X):
+    """Van der Waals' equation of state."""
+    return 8.314 * X["T"] / (X["v"] - 0.04) - 140 / X["v"] ** 2
+
+
+def ishigami(X):
+    """Ishigami's test function for sensitivity analysis."""
+    return np.sin(X[:, 0]) * (1 + 0.1 * X[:, 2] ** 4) + 7 * np.sin(X[:, 1]) ** 2
 
 
 def type_k_voltage(celsius):
