@@ -57,7 +57,8 @@ class RiskControlledRegressor(MetaEstimatorMixin, RegressorMixin, BaseEstimator)
         Its `tolerance` is a number T, and its `side` is "under" or "over". A row misses if its
         error on that side exceeds T. The candidates are an ordinary fit, and fits with tolerances
         T, T/2 and 0 at gammas from 1 to 100. A number as its `gamma` replaces those gammas and the
-        ordinary fit. Give it any step that learns from the rows as its `preprocessor`.
+        ordinary fit, and 0 or `np.inf` leaves only T. Give it any step that learns from the rows as
+        its `preprocessor`.
     risk : float, default=0.01
         The largest share of new rows that may miss, strictly between 0 and 1.
     confidence : float, default=0.95
@@ -257,6 +258,8 @@ def _best_point(
     estimator: Any, miss: Miss, data: Data, rows: np.ndarray, rate: float
 ) -> tuple[float, float]:
     """Return the tolerance and gamma whose fit is best, once shifted to miss at this rate."""
+    if estimator.gamma in (0, math.inf):  # No bound, or a hard one, is what the user asked for.
+        return miss.tolerance, float(estimator.gamma)
     gammas = GAMMAS if is_auto(estimator.gamma) else [float(estimator.gamma)]
     tolerances = [share * miss.tolerance for share in SHARES]
     points = [(miss.tolerance, 0.0)] * is_auto(estimator.gamma)

@@ -123,6 +123,11 @@ def test_rows_that_tie_at_the_shift_do_not_miss(scale, offset):
     assert model.bound_.violation_rate < model.bound_.upper_bound <= 0.1
 
 
+def test_a_hard_bound_stays_hard():
+    model = controlled(gamma=np.inf).fit(*rows())
+    assert model.certificate_.feasible and model.estimator_.tolerance_ == 0.2
+
+
 def test_a_loose_tolerance_gives_the_ordinary_fit():
     model = controlled(100.0, "auto").fit(*rows())
     assert (model.shift_, model.estimator_.gamma_, model.bound_.n_violated) == (0, 0, 0)
