@@ -30,7 +30,7 @@ constraints : dict of {str: constraint}, default=None
     Further requirements by name. On rows: :class:`Invariance`, :class:`Monotonic`,
     :class:`RequiredCases`, :class:`LinearConstraint` and :class:`CustomConstraint`. On the whole
     domain: :class:`Increasing`, :class:`Decreasing`, :class:`Slope`, :class:`Convex`,
-    :class:`Concave`, :class:`Bounded` and :class:`Approximates`.
+    :class:`Concave`, :class:`Bounded`, :class:`Indifferent` and :class:`Approximates`.
 solver : str, Adam, LBFGS or Reweight, default="auto"
     "newton", "lbfgs", "adam", "reweight", "boost", or one's configurable form. "auto" takes the
     first that suits the model and the problem. Only "newton" proves optimality.

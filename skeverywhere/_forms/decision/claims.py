@@ -110,9 +110,11 @@ class Decision:
         limit, (jumps, sizes) = 0.0 if is_interval else limit, self._loose_steps(j, cells, splits)
         slopes, worst, reason, left = jumps / gaps, -math.inf, "", SLOPE_PATIENCE * scope.sharpens
         found: list[tuple[float, int, Point]] = []
-        for k in np.lexsort((-slopes, sizes > LARGE_STEP)).tolist():
+        for turn, k in enumerate(np.lexsort((-slopes, sizes > LARGE_STEP)).tolist()):
             if slopes[k] <= max(limit, worst):
                 continue
+            if scope.progress is not None:
+                scope.progress(turn, len(slopes))
             if scope.is_late or (found and left <= 0):
                 reason = reason or LATE
                 break
