@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -56,8 +57,8 @@ def branch_and_bound(
     """
     readout, domain = scope.readout, scope.domain
     budget = _Budget(max_boxes if scope.max_boxes is None else scope.max_boxes, scope)
-    attempts = []
-    for part in _parts(readout, domain, claim):
+    attempts, parts = [], _parts(readout, domain, claim)
+    for part in parts:
         if isinstance(part, Attempt):
             return part
         operator, limit, space = part
@@ -68,11 +69,11 @@ def branch_and_bound(
         with np.errstate(over="ignore", invalid="ignore"):
             attempts.append(_search(bound, limit, space, budget))
         if not attempts[-1][0].proved and budget.left <= 0:
-            largest = math.nan  # Other parts may be left.
             break
-    else:
-        largest = max((attempt.bound for attempt, _ in attempts), default=math.nan)
-        largest += abs(largest) * 4 * (readout.error + EPS) * bool(claim.order)  # As in `_parts`.
+    bounds = [attempt.bound for attempt, _ in attempts] + [math.inf for _ in islice(parts, 1)]
+    largest = max(bounds, default=math.nan)
+    if claim.order:  # The slope of the readout has an error, as in `_parts`.
+        largest *= 1 + math.copysign(4 * (readout.error + EPS), largest)
     failures = [(attempt, excess) for attempt, excess in attempts if not attempt.proved]
     if not failures:
         return Attempt.success(domain, largest)
@@ -129,7 +130,8 @@ class _Budget:
 
     @property
     def left(self) -> int:
-        return 0 if self.scope.is_late else self.total - self.spent
+        # The first box is bounded in any case, so that there is a bound to report.
+        return 0 if self.spent and self.scope.is_late else self.total - self.spent
 
     @property
     def excuse(self) -> str:
