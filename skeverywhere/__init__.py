@@ -37,6 +37,7 @@ from skeverywhere.model_selection import (
     tolerance_path,
 )
 from skeverywhere.objectives import StayClose, TotalVariation
+from skeverywhere.repairing import repair
 from skeverywhere.requirements import (
     Approximates,
     Bounded,
@@ -102,6 +103,7 @@ __all__ = [
     "metrics",
     "model_selection",
     "nn",
+    "repair",
     "smallest_tolerance",
     "tolerance_path",
     "verify",

@@ -53,6 +53,15 @@ class Scope:
         return self.deadline is not None and time.monotonic() > self.deadline
 
     @contextmanager
+    def settling(self) -> Iterator[None]:
+        """Let the next proofs end as soon as their claim is settled."""
+        before, self.sharpens = self.sharpens, False
+        try:
+            yield
+        finally:
+            self.sharpens = before
+
+    @contextmanager
     def sharing(self, n_proofs: int) -> Iterator[None]:
         """Give the next proof its share of the time that is left for so many."""
         whole, now = self.deadline, time.monotonic()

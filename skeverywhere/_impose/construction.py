@@ -1,16 +1,19 @@
 """For each kind of model, the one to fit under some probes, and those that it meets by design."""
 
 import copy
-from collections.abc import Sequence
-from functools import singledispatch
+from collections.abc import Callable, Sequence
+from functools import partial, singledispatch
 from typing import NamedTuple
 
 import numpy as np
 
 from skeverywhere._core.problem import Problem
+from skeverywhere._fitting.solved import Solved
 from skeverywhere._forms.claim import Claim, Readout
 from skeverywhere._forms.signs import Trend, along, follows
 from skeverywhere._forms.trees import trees_follow
+from skeverywhere._impose.mending import mended
+from skeverywhere._impose.oracle import Oracle
 from skeverywhere._impose.rescaling import UNBOUNDED, bounds_values, clipping_range
 from skeverywhere._models.base import Model
 from skeverywhere._models.boosting import Boosting
@@ -22,8 +25,7 @@ from skeverywhere._models.polynomial import Polynomial
 from skeverywhere._models.spline import Spline
 from skeverywhere._verify.probes.base import Probe
 
-STEPS = "trees move in steps, and so can be held only to Increasing, Decreasing and Bounded"
-NO_TOLERANCE = "trees can be held to Indifferent only at tolerance 0"
+STEPS = "trees move in steps, and so can be held only to directions, Bounded and Indifferent"
 NO_DIRECTION = (
     "its column must reach the trees as a number or an ordered category, not one-hot encoded, and "
     "with more than two classes every direction must have the same label"
@@ -51,6 +53,7 @@ class Design(NamedTuple):
     features: FeatureMap | None = None  # If it is linear in its weights.
     may_lose_to_a_line: bool = False  # Through the margin that its proofs need.
     line_scale: np.ndarray | None = None  # That of the penalty on such a line.
+    finish: Callable[[Solved, Oracle], Solved] = lambda solved, _: solved  # After each solve.
 
 
 @singledispatch
@@ -113,9 +116,6 @@ def _(model: MLP, brief: Brief) -> Design:
 @design.register
 def _(model: Boosting, brief: Brief) -> Design:
     claims = {probe: probe.claim for probe in brief.probes if probe.claim is not None}
-    for probe, name in brief.probes.items():
-        if probe.varied and probe not in claims:
-            raise _refusal(name, NO_TOLERANCE)
     for probe, claim in claims.items():
         if claim.order and not claim.is_direction:
             raise _refusal(brief.probes[probe], STEPS)
@@ -125,7 +125,13 @@ def _(model: Boosting, brief: Brief) -> Design:
     ]
     if bounds := [name for name, claim in named if not claim.order]:
         raise ValueError(f"No prediction lies in all the ranges of {bounds}. Widen one of them.")
-    return Design(_monotone_trees(model, brief, named) if named else model, list(claims))
+    along_columns = {probe: name for probe, name in brief.probes.items() if probe.varied}
+    if not along_columns:
+        return Design(model, list(claims))
+    if isinstance(brief.readout, str):
+        raise _refusal(next(iter(along_columns.values())), brief.readout)
+    model = _monotone_trees(model, brief, named) if named else model
+    return Design(model, [*claims, *along_columns], finish=partial(mended, along_columns))
 
 
 def _met_by_clipping(brief: Brief) -> list[Probe]:
@@ -163,9 +169,7 @@ def monotone_network(
 def _monotone_trees(model: Boosting, brief: Brief, named: list[tuple[str, Claim]]) -> Boosting:
     """Return trees that keep these directions, whatever their splits."""
     readout, inputs = brief.readout, brief.problem.domain
-    assert inputs is not None
-    if isinstance(readout, str):
-        raise _refusal(named[0][0], readout)
+    assert inputs is not None and not isinstance(readout, str)
     # With several classes, one logit rises against all the others.
     first = np.sum([claim.weights for name, claim in named if name == named[0][0]], axis=0)
     output_signs = np.where(first * first[0] < 0, -1, 1)

@@ -266,7 +266,7 @@ class Exchange:
         self, tolerance: Bound, gamma: float, callback: Callback | None, *, bare: bool
     ) -> Solved:
         self._impose(bare=bare)
-        solved = self._fitter.solve(tolerance, gamma, callback)
+        solved = self._design.finish(self._fitter.solve(tolerance, gamma, callback), self._oracle)
         if self._clip_each == UNBOUNDED:
             return solved
         return self._advised(

@@ -78,10 +78,11 @@ class Boosting(Model):
     """One LightGBM ensemble, with each row's multiplier updated in every round.
 
     It reads raw columns: numbers, strings, categories and missing values. :class:`Increasing`,
-    :class:`Decreasing` and :class:`Bounded` hold by construction. While a hard constraint on rows
-    fails, more trees are added, up to the estimator's `max_iter` rounds in all; by default, ten
-    times `n_estimators`. The fitted `lightgbm.Booster` is the estimator's `model_.booster`. It
-    needs the extra `skeverywhere[boosting]`.
+    :class:`Decreasing` and :class:`Bounded` hold by construction, and the leaves are moved to meet
+    :class:`Indifferent`, as by :func:`repair`. While a hard constraint on rows fails, more trees
+    are added, up to the estimator's `max_iter` rounds in all; by default, ten times `n_estimators`.
+    The fitted `lightgbm.Booster` is the estimator's `model_.booster`. It needs the extra
+    `skeverywhere[boosting]`.
 
     Parameters
     ----------

@@ -94,6 +94,8 @@ class _End(LinearProbe):
         # The limit on the outputs may be a little stricter than what the user asked for.
         if not (value - rounding > self.limit and self.side * (finding.worst - self._stated) > 0):
             return None
+        if value <= self.side * self._link.inner(self._stated, self.side):
+            return None  # The model's rounding of its link may put it on either side.
         shown, bound = told_apart(finding.worst, self._stated)
         words = self._words(stencil, shown, f"{('below', 'above')[self.side > 0]} {bound}")
         return finding._replace(is_failure=True, points=stencil, words=words)
