@@ -2,6 +2,7 @@
 
 import textwrap
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,22 @@ import numpy as np
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.digits import rounded_up
 from skeverywhere._estimators.raw_columns import RawColumns
-from skeverywhere._estimators.unwrap import unwrap
+from skeverywhere._estimators.unwrap import innermost, unwrap
+from skeverywhere._fitting.result import Result
 from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.box import Box
 from skeverywhere.export.program import Link, Program, one_output
 from skeverywhere.export.rounding import SAFETY, endangered, guessed, is_coarse, measured
 from skeverywhere.export.syntax import C_TYPES, check_name, quoted
+from skeverywhere.requirements import Approximates
 from skeverywhere.verification import _domain
 
 MOST_COLUMNS = 2000
 UNMEASURED = "Rounding was not measured, as the model has no domain. Pass domain= to export_c."
+PROVED = (
+    "Proved of the estimator, on the domain of its fit{caveat}: against {name}, {reason}. This "
+    "bound does not include the rounding of the C function."
+)
 MEASURED = (
     "Rounding: on {n:,} points of the domain, the largest difference from the estimator was "
     "{error:.2g}, which includes the rounding of x. This is a measurement, not a proof: allow "
@@ -128,7 +135,18 @@ def export_c(
     if len(notes) > 1:
         remedy += ", or use dtype='float64'." if dtype == "float32" else "."
         warnings.warn(f"{notes[1]} Its effect {effect}. {remedy}", stacklevel=2)
+    is_own = domain is None and not innermost(estimator)[0]
+    notes = [*_proofs(result, is_own_domain=is_own), *notes]
     return _comment(result.task.labels, program.link, columns, where, notes) + program.source(name)
+
+
+def _proofs(result: Result, *, is_own_domain: bool) -> Iterator[str]:
+    """Yield what is proved of the estimator's error against each function that it approximates."""
+    caveat = "" if is_own_domain else " (which may not be the one above)"
+    for name, requirement in (result.requirements or {}).items():
+        verdict = result.certificate.verdicts[name]
+        if isinstance(requirement, Approximates) and verdict.status == "proved":
+            yield PROVED.format(caveat=caveat, name=quoted(name), reason=verdict.reason)
 
 
 def _comment(

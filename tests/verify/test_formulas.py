@@ -20,6 +20,7 @@ from skeverywhere import (
     Relative,
     Spline,
     approximate,
+    export_c,
     verify,
 )
 from skeverywhere import PointwiseConstrainedClassifier as Classifier
@@ -336,6 +337,17 @@ def test_knots_serve_a_black_box_with_a_shape_in_two_columns():
     assert fit.model.interactions == [("a", "b")] and len(fit.model.knots["b"]) == 2
     assert (verdict(fit).status, fit.certificate_.verdicts["up"].status) == ("searched", "proved")
     assert abs(fit.predict(rows) - function(rows)).max() <= 0.01
+
+
+def test_exported_c_keeps_the_proof_apart_from_its_rounding():
+    def comment(function):
+        fit = approximate(function, LINE, 1e-3)
+        return fit, " ".join(export_c(fit).partition("*/")[0].replace("*", "").split())
+
+    fit, text = comment(exp)
+    assert f"{verdict(fit).reason}." in text and text.index("Proved") < text.index("Rounding:")
+    assert "may not be" not in text and "may not be" in export_c(fit, domain=Box({0: (0, 2)}))
+    assert "Proved" not in comment(lambda X: exp(np.asarray(X, dtype=float)))[1]
 
 
 def test_knots_are_found_within_a_budget():
