@@ -65,6 +65,7 @@ def veritas_maximum(trees, deadline, floor=-np.inf):
     """Return a lower and an upper bound on a sum of trees, or on `floor` if that is larger."""
     config = veritas.Config(veritas.HeuristicType.MAX_OUTPUT)
     config.ignore_state_when_worse_than, config.max_memory = floor, 2**30
+    config.focal_eps = 1.0  # Its default of 0.8 is far slower to prove a maximum.
     search, stop = config.get_search(trees), veritas.StopReason.NONE
     while stop == veritas.StopReason.NONE and time.process_time() < deadline:
         stop = search.steps(100)
@@ -74,9 +75,18 @@ def veritas_maximum(trees, deadline, floor=-np.inf):
 
 
 def veritas_rise(trees, j, first, second, deadline):
-    """Bound the rise from one value of a column to another, as the model less its copy."""
+    """Bound the rise from one value of a column to another, as the model less its copy.
+
+    Veritas does not cancel the trees that are the same in both, so they are left out for it.
+    """
+    parting = veritas.AddTree(1, trees.get_type())
+    for tree in trees:
+        (alone := veritas.AddTree(1, trees.get_type())).add_tree(tree)
+        cuts = alone.get_splits().get(j, ())
+        if any(min(first, second) < cut <= max(first, second) for cut in cuts):
+            parting.add_tree(tree)
     before, after = (
-        trees.prune([(j, veritas.Interval(x, np.nextafter(x, np.inf)))]) for x in (first, second)
+        parting.prune([(j, veritas.Interval(x, np.nextafter(x, np.inf)))]) for x in (first, second)
     )
     return veritas_maximum(after.concat_negated(before), deadline, floor=1e-9)
 
