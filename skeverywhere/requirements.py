@@ -314,8 +314,8 @@ class Indifferent(Requirement):
     They may change to any values in the domain, missing ones included, whatever the other columns
     hold. It does not limit what other columns reveal of these.
 
-    A fit at tolerance 0 leaves the columns out of any model. A linear or spline model can also be
-    fitted at a larger one.
+    A fit at tolerance 0 leaves the columns out of any model. A linear, spline or boosted model can
+    also be fitted at a larger one.
 
     Parameters
     ----------
