@@ -7,16 +7,17 @@ model, and saves a figure as ``demo.png``.
 """
 
 # %%
-# A proof on real data
-# --------------------
-# A model predicts how far diabetes will progress, and a higher body mass index (BMI) must never
-# lower that prediction. ``verify`` searches a random forest for two patients who show otherwise.
-# For the spline, the fit imposes the requirement and proves it.
+# Refute a model, and repair it
+# -----------------------------
+# Boosted trees predict how far diabetes will progress, and a higher body mass index (BMI) must
+# never lower that prediction. ``verify`` finds two patients who show otherwise. ``repair`` moves
+# the leaves as little as it can, and the result is proved. The rival is to retrain with the
+# library's own constraint, which needs the labels.
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from sklearn.datasets import load_diabetes, load_digits, make_friedman1
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -27,18 +28,22 @@ import skeverywhere as sk
 X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 X, X_test, y, y_test = train_test_split(X, y, random_state=0)
 rising = sk.Increasing("bmi")
-forest = RandomForestRegressor(50, min_samples_leaf=5, random_state=0).fit(X, y)
-spline = sk.PointwiseConstrainedRegressor(model="spline", constraints={"bmi": rising})
-spline.fit(X, y)
+trees = HistGradientBoostingRegressor(max_iter=50).fit(X, y)
+repaired = sk.repair(trees, {"bmi": rising}, X)
+retrained = HistGradientBoostingRegressor(max_iter=50, monotonic_cst={"bmi": 1}).fit(X, y)
 
 print("1. Diabetes: the prediction must never fall as BMI rises\n")
+print(f"   {'':12}{'verdict':>8}{'held-out R2':>13}{'mean change':>13}")
 verdicts = {}
-for name, model in {"random forest": forest, "spline": spline}.items():
+for name, model in {"boosted": trees, "repaired": repaired, "retrained": retrained}.items():
     verdicts[name] = sk.verify(model, rising, sk.Box.from_rows(X))
-    print(f"   {name:14} held-out R2 {model.score(X_test, y_test):.2f}   {verdicts[name].status}")
-patients = verdicts["random forest"].rows
-print("\n   The forest, for two patients who differ only in BMI:")
-for bmi, prediction in zip(patients["bmi"], forest.predict(patients), strict=True):
+    change = np.abs(model.predict(X_test) - trees.predict(X_test)).mean()
+    print(
+        f"   {name:12}{verdicts[name].status:>8}{model.score(X_test, y_test):13.2f}{change:13.1f}"
+    )
+patients = verdicts["boosted"].rows
+print("\n   The first model, for two patients who differ only in BMI:")
+for bmi, prediction in zip(patients["bmi"], trees.predict(patients), strict=True):
     print(f"   BMI {bmi:.4f} gives {prediction:.1f}")
 
 # %%
@@ -69,8 +74,8 @@ for name, model in {"least squares": least_squares, chosen: regressor}.items():
     print(f"   {name:22}{errors[name].mean():8.2f}{tail:10.2f}{errors[name].max():8.2f}")
 
 # %%
-# An approximation that is checked over its box
-# ---------------------------------------------
+# An approximation that is proved over its box
+# --------------------------------------------
 # ``approximate`` chooses its own points and the lowest degree that will do. The rival is least
 # squares of the same degree on an even grid. A much finer grid then checks both. Least squares
 # would come closer on points that crowd the edges, but nothing would tell you that it is enough.
@@ -92,7 +97,7 @@ rival = make_pipeline(StandardScaler(), PolynomialFeatures(degree), LinearRegres
 rival.fit(grid(100), pressure(grid(100)))
 
 print(f"\n3. A gas's pressure, to within 2: a polynomial of degree {degree}\n")
-print(f"   {verdict.status}: the worst of {verdict.n_evaluations:,} errors is {verdict.worst:.2f}")
+print(f"   {verdict}")
 fine, misses = grid(400), {}
 for name, model in {"least squares": rival, "approximate": surrogate}.items():
     misses[name] = (model.predict(fine) - pressure(fine)).abs().groupby(fine["v"]).max()
@@ -144,9 +149,9 @@ figure, (left, middle, right) = plt.subplots(1, 3, figsize=(11, 3.5), layout="co
 colours = ["tab:orange", "tab:blue"]
 bmi = np.linspace(20, 40, 1000)
 line = patients.iloc[[0] * len(bmi)].assign(bmi=bmi)
-for (name, verdict), model, colour in zip(verdicts.items(), [forest, spline], colours, strict=True):
-    left.plot(bmi, model.predict(line), color=colour, label=f"{name}: {verdict.status}")
-left.plot(patients["bmi"], forest.predict(patients), "kv", ms=4, label="the forest falls here")
+for name, model, colour in zip(["boosted", "repaired"], [trees, repaired], colours, strict=True):
+    left.plot(bmi, model.predict(line), color=colour, label=f"{name}: {verdicts[name].status}")
+left.plot(patients["bmi"], trees.predict(patients), "kv", ms=4, label="it falls here")
 left.set(title="Never falls as BMI rises", xlabel="BMI of one patient", ylabel="prediction")
 
 for (name, error), colour in zip(errors.items(), colours, strict=True):

@@ -52,7 +52,7 @@ from skeverywhere.tolerances import Relative
 from skeverywhere.transforms import Shift, Swap
 from skeverywhere.verification import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LBFGS",

@@ -36,7 +36,11 @@ def run(monkeypatch):
 def test_demo(run, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     demo = run("demo.py")
-    assert [verdict.status for verdict in demo["verdicts"].values()] == ["refuted", "proved"]
+    assert [verdict.status for verdict in demo["verdicts"].values()] == [
+        "refuted",
+        "proved",
+        "proved",
+    ]
     figures = [f"{f(errors):.2f}" for f in (np.max, np.mean) for errors in demo["errors"].values()]
     assert figures == ["1.75", "1.19", "0.24", "0.30"]  # The README quotes these.
     assert demo["misses"]["approximate"].max() <= 2 < demo["misses"]["least squares"].max()
