@@ -36,11 +36,11 @@ def test_bounds_are_decided(model, box):
     box = sk.Box(box)
     values = model.predict(box.sample(200, random_state=0))
     loose, tight = sk.Bounded(values.min() - 50, values.max() + 50), sk.Bounded(values.max() + 1)
-    expected = "searched" if model.model == "boosting" else "proved"  # Trees need a fitted clip.
-    assert sk.verify(model, loose, box, max_evaluations=200).status == expected
+    assert sk.verify(model, loose, box, max_evaluations=200).status == "proved"
     assert sk.verify(model, tight, box, max_evaluations=200).status == "refuted"
     near = sk.Approximates(model.predict, 1e-3)
-    assert sk.verify(model, near, box, max_evaluations=200).status == "searched"
+    expected = "proved" if model.model in ("linear", "boosting") else "searched"
+    assert sk.verify(model, near, box, max_evaluations=200).status == expected
 
 
 @pytest.mark.parametrize("box", BOXES[:3], ids=str)
