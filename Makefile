@@ -18,7 +18,7 @@ test: .venv/has-test
 test-floors: .venv-floors/has-test
 	$(ONE_THREAD) .venv-floors/bin/python -m pytest -n 2 $(AMONG_DEPENDENCIES)
 
-lint: .venv/has-lint .venv/has-inspect
+lint: .venv/has-lint .venv/has-inspect .venv/has-onnx
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy skeverywhere

@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._core.group import Group
+from skeverywhere._core.threads import one_blas_thread
 from skeverywhere._core.torch_defaults import torch_defaults
 from skeverywhere._estimators.regressor import PointwiseConstrainedRegressor
 from skeverywhere._estimators.validation import resolve_model
@@ -57,6 +58,7 @@ def approximate(
     model: Any = None,
     constraints: Mapping[str, Any] | None = None,
     max_evaluations: int | None = None,
+    device: Any = "auto",
     random_state: Any = 0,
 ) -> PointwiseConstrainedRegressor:
     """Fit a model that stays within a tolerance of a function, on points of its own choosing.
@@ -85,6 +87,8 @@ def approximate(
     max_evaluations : int, default=None
         The most rows to pass to `function`, at least 16. A quarter is kept for checking the final
         model. None allows what the searches ask for: 6,000 to 25,000 for each column.
+    device : str or torch.device, default="auto"
+        Where to fit, as in :class:`PointwiseConstrainedRegressor`.
     random_state : int, RandomState or None, default=0
         The seed of the points, and of the model.
 
@@ -138,6 +142,7 @@ def approximate(
         np.inf,
         constraints={NAME: Approximates(evaluations, tolerance), **(constraints or {})},
         domain=domain,
+        device=device,
         random_state=seed,
     )
     if model is None:
@@ -198,11 +203,13 @@ def _follower(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations
     return Follower(estimator._fitter(domain.rows(points), values, weights, Group()), NAME)
 
 
+@one_blas_thread()
 @torch_defaults()
 def _fit(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
     estimator._publish(_follower(estimator, evaluations).follow())
 
 
+@one_blas_thread()
 @torch_defaults()
 def _fit_simplest(estimator: PointwiseConstrainedRegressor, evaluations: Evaluations) -> None:
     """Fit the polynomial of the lowest degree, unless there is none or a spline is far cheaper."""

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_count, check_number
 from skeverywhere._core.link import IDENTITY, RoundedLink
+from skeverywhere._core.threads import one_blas_thread
 from skeverywhere._core.verdict import Verdict
 from skeverywhere._estimators.unwrap import innermost, is_constrained, read_through, unwrap
 from skeverywhere._forms.base import Unread, unclipped
@@ -109,14 +110,12 @@ def verify(
     budget = min(max(MAX_CELLS // len(outputs.domain.axes), 1000), MAX_EVALUATIONS)
     if max_evaluations is not None:
         budget = check_count("max_evaluations", max_evaluations, minimum=100)
-    probes, subject = (
-        constraint._probes(outputs.domain, outputs.response),
-        _subject(estimator, outputs),
-    )
+    probes = constraint._probes(outputs.domain, outputs.response)
+    subject = _subject(estimator, outputs)
     if not probes and isinstance(subject.form, Unread) and not is_constrained(estimator):
         reason = f"The domain leaves {constraint!r} nothing to compare. {subject.form.reason}"
         return Verdict("searched", None, np.nan, 1, reason)
-    with progress_bar(time_limit) as progress:
+    with one_blas_thread(), progress_bar(time_limit) as progress:
         subject.prover.scope.deadline, subject.prover.scope.progress = deadline, progress
         # One row went to count the outputs.
         return judge(probes, subject, budget, rng, n_predicted=1)[0]

@@ -11,7 +11,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from skeverywhere import MLP, Invariance, Module, PointwiseConstrainedRegressor
+from skeverywhere import MLP, Box, Invariance, Module, PointwiseConstrainedRegressor, approximate
 from skeverywhere._solvers import devices
 from skeverywhere._solvers.training import trainable
 from tests.device_cases import CASES, X, X_sparse, outputs, rng, y
@@ -58,6 +58,11 @@ def test_adam_without_float64(name, monkeypatch):
 def test_missing_device_is_named():
     with pytest.raises(ValueError, match="device='cuda:99' is not available"):
         PointwiseConstrainedRegressor(model="mlp", device="cuda:99").fit(X, y)
+
+
+def test_approximate_takes_a_device():
+    with pytest.raises(ValueError, match="device='cuda:99' is not available"):
+        approximate(np.exp, Box({0: (0, 1)}), 0.1, device="cuda:99")
 
 
 def test_auto_tries_a_broken_device_once(monkeypatch):
