@@ -21,8 +21,8 @@ no penalty             24 of 24   24    1.79 ± 0.14  2.13 ± 0.17  0.99
 KL penalty, weight 0.2 24 of 24   25    0.55 ± 0.07  0.34 ± 0.06  0.98
 KL penalty, weight 1   24 of 24   36    0.26 ± 0.05  0.21 ± 0.04  0.96
 KL penalty, weight 5   19 of 24   never              0.12 ± 0.03  0.77
-constraint, gamma 5    24 of 24   23    0.53 ± 0.07  0.27 ± 0.05  0.95
-constraint, gamma 1    24 of 24   37    0.23 ± 0.04  0.17 ± 0.03  0.81
+constraint, gamma 5    24 of 24   25    0.53 ± 0.07  0.27 ± 0.05  0.94
+constraint, gamma 1    24 of 24   36    0.23 ± 0.04  0.17 ± 0.03  0.81
 constraint, gamma 0.2  19 of 24   never              0.11 ± 0.03  0.61
 ====================== ========== ===== ============ ============ ==========
 
