@@ -4,7 +4,10 @@ BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 # What the dependencies deprecate in one another at their oldest versions.
 AMONG_DEPENDENCIES := -W "ignore:Passing a non-Collection iterable" \
-	-W "ignore:scipy.optimize:DeprecationWarning" -W "ignore:'force_all_finite' was renamed"
+	-W "ignore:scipy.optimize:DeprecationWarning" -W "ignore:'force_all_finite' was renamed" \
+	-W "ignore:The LGBM:FutureWarning"
+# These fixtures hold objects of a newer scikit-learn, which an older one cannot load.
+NEWER_PICKLES := reweighted_classifier or (as_it_did and encoded) or stored_models_still_work
 
 .PHONY: demo test test-floors lint doc smoke clean
 
@@ -16,7 +19,7 @@ test: .venv/has-test
 
 # The tests again, with the oldest version that pyproject.toml allows of each dependency.
 test-floors: .venv-floors/has-test
-	$(ONE_THREAD) .venv-floors/bin/python -m pytest -n 2 $(AMONG_DEPENDENCIES)
+	$(ONE_THREAD) .venv-floors/bin/python -m pytest -n 2 $(AMONG_DEPENDENCIES) -k "not ($(NEWER_PICKLES))"
 
 lint: .venv/has-lint .venv/has-inspect .venv/has-onnx
 	$(BIN)/ruff check .
@@ -53,5 +56,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv-floors
 	grep -oE '[a-z][a-z-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-floors/floors.txt
 	echo 'pyparsing<3.3' >> .venv-floors/floors.txt  # Later ones warn in the oldest matplotlib.
+	echo 'polars<1.26' >> .venv-floors/floors.txt  # The oldest scikit-learn cannot read later ones.
 	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable ".[test]"
 	@touch $@

@@ -28,7 +28,7 @@ def test_the_readme_needs_no_extra(tmp_path):
     command = [sys.executable, "-m", "doctest", "-v", DOC.parent / "README.md"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
-    assert "proved on the whole domain" in result.stdout
+    assert "'proved'" in result.stdout
 
 
 def test_the_readme_links_to_files_that_exist():

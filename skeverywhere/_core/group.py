@@ -148,7 +148,8 @@ class ProcessGroup(Group):
 
 def _own_accelerator() -> AbstractContextManager:
     """Make the GPU of the local rank the current one, unless the user has set another than 0."""
-    if (count := torch.accelerator.device_count()) < 2:
+    # In torch 2.7, counting raises if the build is for CUDA and there is no driver.
+    if not torch.accelerator.is_available() or (count := torch.accelerator.device_count()) < 2:
         return nullcontext()
     backend = torch.get_device_module()
     local_rank = dist.get_node_local_rank(fallback_rank=dist.get_rank())

@@ -9,7 +9,13 @@ from skeverywhere._table.domain import Domain
 
 
 def clamped_columns(
-    model: Model, domain: Domain, claims: Sequence[Claim], encoded: Container[int], *, is_read: bool
+    model: Model,
+    domain: Domain,
+    claims: Sequence[Claim],
+    encoded: Container[int],
+    *,
+    is_read: bool,
+    has_swaps: bool,
 ) -> tuple[int, ...]:
     """Return the columns to clamp. `is_read` says whether a proof can read the preprocessor."""
     directed = {claim.axis for claim in claims if claim.is_direction and claim.axis is not None}
@@ -20,7 +26,9 @@ def clamped_columns(
     stepped = {j for j in has_levels if j in encoded or model._reads_domain}
     own = stepped | single
     is_encoded = any(j in encoded or domain.axes[j].has_labels for j in directed)
-    if directed and not (is_read and model._keeps_directions(is_encoded=is_encoded)):
+    if directed and not (
+        is_read and model._keeps_directions(is_encoded=is_encoded, has_swaps=has_swaps)
+    ):
         own |= set(intervals_and_sets(domain, encoded))
     return tuple(j for j in intervals_and_sets(domain, ()) if j in own)
 

@@ -43,7 +43,7 @@ from skeverywhere._table.storing import Storing
 from skeverywhere._verify.prover import Prover
 from skeverywhere.box import Box
 from skeverywhere.objectives import StayClose
-from skeverywhere.requirements import Approximates
+from skeverywhere.requirements import Approximates, Indifferent
 
 HELD_BEHIND_STEPS = (
     "a column is left out of the model behind a Pipeline's steps; passing them as preprocessor= "
@@ -135,7 +135,12 @@ class Encoder:
             has_directions and self.steps and isinstance(self.prover(domain).readout, str)
         )
         asked = claims_of(spec, with_room(domain), task)
-        clamped = clamped_columns(model, domain, asked, self.encoded, is_read=is_read)
+        has_swaps = any(
+            isinstance(r, Indifferent) and r.tolerance for r in spec.requirements.values()
+        )
+        clamped = clamped_columns(
+            model, domain, asked, self.encoded, is_read=is_read, has_swaps=has_swaps
+        )
         if clamped and model._meets_origin and not (spec.intercept or self.steps):
             domain = completed(spec.box, with_origin(seen), ())
         is_tamed = has_directions or any(claim.order == 0 for claim in claims)

@@ -22,10 +22,11 @@ class Model(Configurable):
     def _validate(self) -> None:
         """Raise a ValueError that names a bad parameter."""
 
-    def _keeps_directions(self, *, is_encoded: bool) -> bool:
+    def _keeps_directions(self, *, is_encoded: bool, has_swaps: bool) -> bool:
         """Say whether directions that hold on the domain go on beyond it.
 
-        `is_encoded` says whether the column of some direction is read as labels.
+        `is_encoded` says whether the column of some direction is read as labels, and `has_swaps`
+        whether `Indifferent` is asked at a tolerance above zero.
         """
         return False
 

@@ -153,8 +153,8 @@ class Boosting(Model):
         self.validation = validation
         self.patience = patience
 
-    def _keeps_directions(self, *, is_encoded: bool) -> bool:
-        return True
+    def _keeps_directions(self, *, is_encoded: bool, has_swaps: bool) -> bool:
+        return not has_swaps  # Its leaves are then moved, and kept in order on the domain alone.
 
     def _validate(self) -> None:
         for name in ("n_estimators", "min_child_samples", "patience"):

@@ -92,7 +92,7 @@ class LinearFunction:
 class Linear(Model):
     """The model behind `model="linear"`, and the base of those with other features."""
 
-    def _keeps_directions(self, *, is_encoded: bool) -> bool:
+    def _keeps_directions(self, *, is_encoded: bool, has_swaps: bool) -> bool:
         return type(self) is Linear
 
     def _fit_features(self, problem: Problem, seed: int) -> FeatureMap:

@@ -111,7 +111,7 @@ class MLP(Network):
         sizes = np.ravel(np.array(self.hidden_layer_sizes, dtype=object))
         return [check_count("Each of hidden_layer_sizes", size) for size in sizes]
 
-    def _keeps_directions(self, *, is_encoded: bool) -> bool:
+    def _keeps_directions(self, *, is_encoded: bool, has_swaps: bool) -> bool:
         return not is_encoded
 
     def _n_weights(self, rows: Rows) -> float:

@@ -1,6 +1,5 @@
 """Reads a Python function as a formula, by calling it on a placeholder for one row."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +33,7 @@ def trace(function: Callable[[Any], Any], domain: Domain) -> Formula | str:
     row = np.array([[Symbol(tape, tape.column(j)) for j in range(len(domain.axes))]])
     rows = Array(tape, row) if domain.container == "numpy" else Frame(tape, row, domain.keys)
     try:
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             (result,) = np.asarray(unwrapped(function(rows)), dtype=object).ravel()
         last = Symbol.of(tape, result).position
     except AttributeError as error:

@@ -15,6 +15,9 @@ from skeverywhere import PointwiseConstrainedRegressor as Regressor
 class FittingModule(sk.Module):
     """Sizes its layer to each check's columns and classes, as a user would know to."""
 
+    def _n_weights(self, rows):
+        return 0
+
     def _build(self, problem, seed):
         sizes = problem.train.data.shape[1], problem.task.n_outputs
         return sk.Module(self.module(*sizes, dtype=torch.float64))._build(problem, seed)

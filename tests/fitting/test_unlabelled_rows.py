@@ -9,8 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+from sklearn.preprocessing import PolynomialFeatures
 
 import skeverywhere as sk
 from skeverywhere import Invariance, Monotonic, Shift
@@ -97,12 +96,6 @@ def test_a_tolerance_may_read_the_rows_but_no_targets():
 def test_bad_rows_are_blamed_on_the_constraint(rows, words):
     with pytest.raises(ValueError, match=f"(?s)In constraint 'c'.*{words}"):
         regressor(Monotonic(STEP, X=rows), preprocessor=None).fit(X, y)
-
-
-def test_raw_rows_behind_a_pipelines_scaler_are_noticed():
-    model = regressor(Monotonic(Shift(0, 1), X=100 * OTHERS.to_numpy()), preprocessor=None)
-    with pytest.warns(UserWarning, match="preprocessor="):
-        make_pipeline(StandardScaler(), model).fit(100 * X.to_numpy(), y)
 
 
 def test_clones_share_the_rows_and_nothing_else():

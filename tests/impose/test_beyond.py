@@ -113,6 +113,14 @@ def test_a_direction_holds_behind_a_step_that_no_proof_reads(kind):
     assert np.diff(lines).min() > -1e-3 and model.certificate_.verdicts["up"].status == "searched"
 
 
+def test_trees_whose_leaves_were_moved_keep_their_direction():
+    X, y = rows()
+    rules = {"up": sk.Increasing(0), "same": sk.Indifferent(1, 0.1)}
+    model = Regressor(constraints=rules, domain=sk.Box({0: (1.2, 1.7)}), **MODELS["boosting"])
+    assert never_falls(far_lines(model.fit(X, y).predict))
+    assert model.certificate_.verdicts["up"].reach == "everywhere"
+
+
 def test_a_code_that_training_never_saw_keeps_its_place():
     X = pd.DataFrame({"grade": np.tile([1, 2, 4, 5], 20)})
     encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["grade"]))

@@ -120,7 +120,7 @@ def test_a_start_leads_to_a_violation_that_no_search_would_find(order, miss, cen
     ("low", "f"),
     [
         (0, lambda x: x @ np.array([0.3, 0.7]) + 1e6),
-        (1e9, lambda x: x @ np.array([0.3, -0.3])),
+        (1e9, lambda x: 0.3 * (x[:, 0] - x[:, 1])),  # The digits of a product with @ vary by CPU.
         (0, lambda x: x.astype("f4") @ np.float32([0.3, 0.7])),
         (100, lambda x: x.astype("f4") @ np.float32([0.3, -0.3])),
         (0, lambda x: (x.astype("f4") @ np.float32([3, 0.7])).astype(float) * 0.1),

@@ -87,7 +87,7 @@ class Spline(Linear):
         self.smoothing = smoothing
         self.knots = knots
 
-    def _keeps_directions(self, *, is_encoded: bool) -> bool:
+    def _keeps_directions(self, *, is_encoded: bool, has_swaps: bool) -> bool:
         return not self.interactions
 
     @property

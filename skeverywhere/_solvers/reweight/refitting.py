@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.pipeline import Pipeline
-from sklearn.utils import check_random_state, compute_class_weight
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import has_fit_parameter
 
 from skeverywhere._core.problem import Problem
@@ -30,9 +30,8 @@ def refit(
     for part, parameters in _parts(estimator):
         if parameters.get("class_weight") in BALANCED:  # It would balance the multipliers away.
             classes = np.unique(problem.y)
-            balanced = compute_class_weight(
-                "balanced", classes=classes, y=problem.y, sample_weight=given
-            )
+            totals = np.bincount(problem.y, given)[classes]
+            balanced = totals.mean() / totals
             part.set_params(class_weight=dict(zip(classes.tolist(), balanced, strict=True)))
         if isinstance(parameters.get("max_samples"), float):  # A share of the total weight.
             weight = weight * (given.sum() / weight.sum())

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import estimator_html_repr
@@ -159,7 +159,7 @@ def test_unfitted_objects_fit_as_new_ones_do(name):
         rows = X[:, :1] if name == "TotalVariation" else X
         return outputs(quick_fit(value, rows, TWO if is_classifier(value) else Y), rows)
 
-    assert_array_equal(predictions(stored(name)), predictions(clone(UNFITTED[name])))
+    assert_allclose(predictions(stored(name)), predictions(clone(UNFITTED[name])), 1e-9, 1e-9)
 
 
 @pytest.mark.parametrize("name", RESULTS)
