@@ -34,7 +34,11 @@ def summary_of(function: Function, data: TrainingSet) -> dict[str, Any]:
     rows, weight = data.train.rows.data, data.train.weight.numpy()
     spans = [slice(None)] if sparse.issparse(rows) else blocks(len(weight), form.coef.shape[1])
     with np.errstate(all="ignore"):
-        means = sum(weight[span] @ terms_of(form, rows[span]) for span in spans)
+        if form.is_straight:  # The mean of its terms is its terms at the mean.
+            mean = sum(weight[span] @ rows[span] for span in spans)
+            means = np.ones(1) @ terms_of(form, np.asarray(mean)[None])
+        else:
+            means = sum(weight[span] @ terms_of(form, rows[span]) for span in spans)
     summary["means"] = np.sum(data.group.gather(means), axis=0)
     if data.encoder.domain is None and form.is_straight:
         some = rows[:: 1 + (len(weight) - 1) // max(FEWEST_ROWS, MOST_ENTRIES // rows.shape[1])]
