@@ -116,7 +116,7 @@ def spline(device):
     model = ours(0, device, tolerance=None, model="spline", constraints={"down": sk.Decreasing(0)})
     small, large = (make_data(n_rows, 8) for n_rows in (10_000, 100_000))
     fewer, more = medians(lambda: model.fit(*small), lambda: model.fit(*large), n_repeats=3)
-    print(f"increasing spline, 10,000x8: {fewer:.2f} s; ten times the rows: {more / fewer:.1f}x")
+    print(f"monotone spline, 10,000x8: {fewer:.2f} s; ten times the rows: {more / fewer:.1f}x")
 
 
 def synchronizations(device):

@@ -23,6 +23,7 @@ N_ROWS, N_LINES = 5000, 32  # That are tested, and on which a column's effect is
 # A column is flat if the rows ask for so many times its effect the other way, by so many standard
 # errors.
 FLAT_RATIO, SIGNIFICANCE = 4.0, 4.0
+LEAST_TILT = 0.01  # Of the targets' spread.
 WHOLE = (
     "The hard constraints have flattened the model to nearly a constant: it explains under a third "
     "of what it does without them. Check their directions. If they are right, this kind of model "
@@ -49,6 +50,11 @@ def _flat_columns(fitter: RowFitter, result: Result, outputs: Outputs) -> list[s
     term, z = train.term(task.loss), outputs(train.rows)
     before, weight = term.loss.value(z, term.target).numpy(), train.weight.numpy()
     bases = None
+
+    def gains_of(tilt: np.ndarray, size: float) -> np.ndarray:
+        moved = z + torch.tensor(max(size, LEAST_TILT * task.spread) * tilt)
+        return weight * (before - term.loss.value(moved, term.target).numpy())
+
     for name, probes in probes_of(fitter.spec, domain, task).items():
         claims = [probe.claim for probe in probes if probe.claim and probe.claim.is_direction]
         if not claims or (j := claims[0].axis) is None or j in result.encoder.held:
@@ -57,6 +63,10 @@ def _flat_columns(fitter: RowFitter, result: Result, outputs: Outputs) -> list[s
         key = column_names(train.X)[j] if is_frame(train.X) else j
         x = domain.axes[j].coordinates(Column(read_column(train.X, key)))
         if not wrong.any() or np.isnan(x).all():
+            continue
+        ranks = np.nan_to_num((rankdata(x, nan_policy="omit") - 0.5) / (~np.isnan(x)).sum() - 0.5)
+        tilt = np.outer(ranks, wrong / (wrong @ wrong))
+        if gains_of(tilt, 0.0).sum() <= 0:  # The loss is convex, so no larger tilt gains either.
             continue
         if bases is None:
             some = np.linspace(0, len(train) - 1, N_LINES, dtype=int)
@@ -67,10 +77,7 @@ def _flat_columns(fitter: RowFitter, result: Result, outputs: Outputs) -> list[s
             result.encoder(domain.rows(domain.project(ends)), warn=False)
         )
         effect = np.subtract(*np.split(at_ends @ wrong, 2)).mean()
-        ranks = np.nan_to_num((rankdata(x, nan_policy="omit") - 0.5) / (~np.isnan(x)).sum() - 0.5)
-        step = max(FLAT_RATIO * effect, 0.01 * task.spread) * wrong / (wrong @ wrong)
-        after = term.loss.value(z + torch.tensor(np.outer(ranks, step)), term.target).numpy()
-        gains = weight * (before - after)
+        gains = gains_of(tilt, FLAT_RATIO * effect)
         if gains.sum() > SIGNIFICANCE * math.sqrt(gains @ gains):
             requirement = type(fitter.spec.requirements[name]).__name__
             found.append(

@@ -173,8 +173,8 @@ class Exchange:
         """Reach the verdicts. With `tighten`, ask for more where one falls short, and say so."""
         tightened, oracle = False, self._oracle
         for is_costly in (False, True):
-            if tightened:
-                break
+            if tightened or not self._names(is_costly=is_costly):
+                continue
             # A costly verdict is reached once, and so must be on the model as it will be clipped.
             subject = oracle.confirmed(function, self._clip_last if is_costly else UNBOUNDED)
             for name in self._names(is_costly=is_costly):
