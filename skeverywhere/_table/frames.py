@@ -23,6 +23,9 @@ def table(container: str, columns: Mapping[Any, Column]) -> Any:
     if container == "numpy":
         return np.column_stack([column.values.astype(object) for column in columns.values()])
     backend = nw.Implementation.from_string(container)
+    is_plain = all(c.categories is None and c.values.dtype != object for c in columns.values())
+    if is_plain and backend.is_pandas():  # A series for each column takes several times as long.
+        return backend.to_native_namespace().DataFrame({k: c.values for k, c in columns.items()})
     series = {key: _series(backend, key, column).to_native() for key, column in columns.items()}
     return nw.from_dict(series, backend=backend).to_native()  # type: ignore[arg-type]
 
