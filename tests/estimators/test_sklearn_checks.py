@@ -56,11 +56,12 @@ ESTIMATORS = [
     Classifier(
         model=DecisionTreeClassifier(max_depth=5, min_weight_fraction_leaf=0.01), max_iter=2
     ),
-    # Splines and trees each treat a loss in a way of their own.
+    *(Regressor(loss=loss) for loss in LOSSES),
+    # Splines and trees treat a robust loss, and a link, in ways of their own.
     *(
         Regressor(loss=loss, **MODELS[name])
-        for loss in LOSSES
-        for name in ("linear", "spline", "boosting")
+        for loss in LOSSES[2:4]
+        for name in ("spline", "boosting")
     ),
     Regressor(loss=Named(squared), **ADAM),
     Classifier(loss=Named(cross_entropy), **ADAM),

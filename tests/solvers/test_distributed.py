@@ -155,6 +155,7 @@ def test_a_rank_takes_its_own_gpu(backends, kind, local_rank, current, index, mo
     gpus = MagicMock(current_device=lambda: current)
     monkeypatch.setattr(torch, "get_device_module", lambda: gpus)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(os, "environ", {"LOCAL_RANK": local_rank} if local_rank else {})
     answers = {"is_initialized": True, "get_world_size": 8, "get_rank": 6}
     for name, answer in (answers | {"get_backend_config": backends}).items():
