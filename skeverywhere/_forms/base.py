@@ -188,10 +188,6 @@ class Clipped(Form):
             return self._ends(claim.weights)[1] <= claim.limit
         return not self._harms(claim) and self.form.extends(claim, scope, along=along)
 
-    def keeps(self, claim: Claim) -> bool:
-        """Say whether clipping leaves a claim true, wherever it acts."""
-        return not self._harms(claim)
-
     def _ends(self, weights: np.ndarray) -> list[float]:
         return sorted(float(weights.sum()) * end for end in (self.low, self.high))
 
