@@ -32,7 +32,7 @@ sphinx_gallery_conf = {
     "within_subsection_order": "FileNameSortKey",
     "filename_pattern": "/(plot_|demo)",  # The others need outside data, a download or a long run.
     # Modules that the examples import.
-    "ignore_pattern": r"/(tables|functions|timing|speed_hard|flora_bench)\.py",
+    "ignore_pattern": r"/(tables|functions|timing|speed_hard|speed_threads|flora_bench)\.py",
     "download_all_examples": False,
     "write_computation_times": False,
 }

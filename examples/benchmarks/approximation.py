@@ -70,9 +70,9 @@ def least_squares(model, function, box, *, chebyshev):
 
 
 def compare(name, function, box, tolerance, **options):
-    start = time.process_time()
+    start = time.perf_counter()
     model = sk.approximate(function, sk.Box(box), tolerance, **options)
-    seconds, verdict = time.process_time() - start, model.certificate_.verdicts["function"]
+    seconds, verdict = time.perf_counter() - start, model.certificate_.verdicts["function"]
     rivals = [least_squares(model, function, box, chebyshev=flag) for flag in (False, True)]
     checked = [f"{worst_error(each.predict, function, box):.3g}" for each in [model, *rivals]]
     return model, {
@@ -105,9 +105,9 @@ def proof(name, function, box, tolerance):
 
     seconds = []
     for each in black_box, function:
-        start = time.process_time()
+        start = time.perf_counter()
         model = sk.approximate(each, sk.Box(box), tolerance)
-        seconds.append(f"{time.process_time() - start:.2f}")
+        seconds.append(f"{time.perf_counter() - start:.2f}")
     if len(box) == 1:
         x = crowded(*box[0], 200_000)[:, None]
         worst = np.abs(model.predict(x) - function(x)).max()

@@ -5,9 +5,9 @@ Boosting beside plain LightGBM
 Compares ``model="boosting"`` with LightGBM at its defaults, and with the simplest rivals, under an
 error bound, required cases and constraints on differences. Run it as::
 
-    OMP_NUM_THREADS=1 python examples/benchmarks/boosting.py DATA_FOLDER
+    python examples/benchmarks/boosting.py DATA_FOLDER
 
-``tables.py`` describes the folder and credits the data. Times are CPU seconds.
+``tables.py`` describes the folder and credits the data.
 """
 
 import argparse
@@ -23,15 +23,15 @@ import skeverywhere as sk
 
 GAMMA, N_CASES = 5.0, 20
 CASE_WEIGHTS = 2 ** np.arange(2, 12)
-PLAIN = {"n_jobs": 1, "verbose": -1}
+PLAIN = {"verbose": -1}
 
 
 def fit_seconds(model, X, y, repeats=1):
     seconds = []
     for _ in range(repeats):
-        start = time.process_time()
+        start = time.perf_counter()
         model.fit(X, y)
-        seconds.append(time.process_time() - start)
+        seconds.append(time.perf_counter() - start)
     return min(seconds)
 
 

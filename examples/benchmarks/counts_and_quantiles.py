@@ -24,7 +24,6 @@ from sklearn.linear_model import GammaRegressor, PoissonRegressor, QuantileRegre
 from sklearn.metrics import mean_pinball_loss, mean_tweedie_deviance
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
-from threadpoolctl import threadpool_limits
 
 import skeverywhere as sk
 
@@ -33,12 +32,12 @@ N_TIMINGS, TIMING_SECONDS = 100, 2  # Rounds of timing stop at either.
 
 
 def timed(model, X, y):
-    """Fit a model, and return the least CPU time that it took."""
+    """Fit a model, and return the least time that it took."""
     seconds = []
     while len(seconds) < N_TIMINGS and sum(seconds) < TIMING_SECONDS:
-        start = time.process_time()
+        start = time.perf_counter()
         model.fit(X, y)
-        seconds.append(time.process_time() - start)
+        seconds.append(time.perf_counter() - start)
     return min(seconds)
 
 
@@ -90,7 +89,7 @@ def demand(folder):
         "PoissonRegressor": make_pipeline(
             tables.encoder(), PoissonRegressor(alpha=ALPHA, max_iter=1000)
         ),
-        "LightGBM, Poisson": lightgbm.LGBMRegressor(objective="poisson", n_jobs=1, verbose=-1),
+        "LightGBM, Poisson": lightgbm.LGBMRegressor(objective="poisson", verbose=-1),
         "spline, Poisson": free,
         "spline, Poisson, hard bound": clone(free).set_params(
             tolerance=SHORTFALL, gamma=np.inf, side="under"
@@ -125,7 +124,7 @@ def quantile(folder):
     rising = {column: sk.Increasing(column) for column in ("cement", "age")}
     signs = [int(column in rising) for column in X]
     free = sk.PointwiseConstrainedRegressor(None, loss=sk.Quantile(LEVEL), model="spline")
-    trees = lightgbm.LGBMRegressor(objective="quantile", alpha=LEVEL, n_jobs=1, verbose=-1)
+    trees = lightgbm.LGBMRegressor(objective="quantile", alpha=LEVEL, verbose=-1)
     models = {
         "QuantileRegressor": QuantileRegressor(quantile=LEVEL, alpha=0),
         "LightGBM": trees,
@@ -157,7 +156,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
-    with threadpool_limits(1):
-        for name in [arguments.only] if arguments.only else parts:
-            table = pd.DataFrame(parts[name](arguments.folder))
-            print(table.to_string(index=False, float_format="{:.4g}".format), end="\n\n")
+    for name in [arguments.only] if arguments.only else parts:
+        table = pd.DataFrame(parts[name](arguments.folder))
+        print(table.to_string(index=False, float_format="{:.4g}".format), end="\n\n")

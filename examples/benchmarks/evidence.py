@@ -47,7 +47,7 @@ FAMILIES = {
     "boosted": [0.07, 0.15, 0.3],
 }
 MEASURES = ["mean loss", "worst-5% loss", "worst error", "violated, %"]
-TREES = {"num_leaves": 15, "max_bin": 63, "n_jobs": 1, "verbose": -1}
+TREES = {"num_leaves": 15, "max_bin": 63, "verbose": -1}
 
 
 @dataclass(frozen=True)
@@ -356,11 +356,11 @@ def main():
         for split, name, family in itertools.product(splits, data, FAMILIES):
             path = folder / f"{name}-{family}-{split}.csv"
             if not path.exists():
-                start = time.process_time()
+                start = time.perf_counter()
                 classify = name in {*tables.CLASSIFICATION, "wine"}
                 found = compare(*data[name], classify, family, split, budget)
                 found.to_csv(path, index=False)
-                seconds = time.process_time() - start
+                seconds = time.perf_counter() - start
                 print(f"{path.stem}: {seconds:.0f} s", flush=True)
             found = pd.read_csv(path)
             results.append(found.assign(table=name, model=family, split=split))

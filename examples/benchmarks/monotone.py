@@ -26,7 +26,6 @@ import numpy as np
 import pandas as pd
 import tables
 from sklearn.model_selection import train_test_split
-from threadpoolctl import threadpool_limits
 
 import skeverywhere as sk
 
@@ -85,9 +84,9 @@ class Coded:
 def boosted(X, y, signs, classify):
     model = Coded(X)
     kind = lightgbm.LGBMClassifier if classify else lightgbm.LGBMRegressor
-    trees = kind(monotone_constraints=[signs.get(c, 0) for c in X], n_jobs=1, verbose=-1)
+    trees = kind(monotone_constraints=[signs.get(c, 0) for c in X], verbose=-1)
     trees.fit(model.encode(X), y, categorical_feature=model.categorical)
-    model.output = partial(trees.booster_.predict, raw_score=True, num_threads=1)
+    model.trees, model.output = trees, partial(trees.booster_.predict, raw_score=True)
     return model
 
 
@@ -143,6 +142,9 @@ def wrong_steps(f, X, signs, rng):
 
 def verdict(model, X, signs):
     """Return the weakest verdict over the columns."""
+    if hasattr(model, "trees"):
+        signs = {X.columns.get_loc(column): sign for column, sign in signs.items()}
+        model, X = model.trees, model.encode(X)
     found = getattr(getattr(model, "certificate_", None), "verdicts", {}).values() or [
         sk.verify(model, each, sk.Box.from_rows(X), max_evaluations=N_EVALUATIONS)
         for each in requirements(signs).values()
@@ -254,5 +256,4 @@ def main():
 
 
 if __name__ == "__main__":
-    with threadpool_limits(1):
-        main()
+    main()

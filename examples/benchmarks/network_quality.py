@@ -67,14 +67,14 @@ def hard(folder, seed):
         ("satimage", on_satimage, load(folder, "satimage")),
         ("concrete, averaged", on_concrete, averaged),
     ]:
-        start = time.process_time()
+        start = time.perf_counter()
         model.fit(*data)
         yield {
             "data": name,
             "tolerance": model.tolerance_,
             "violated after Adam": model.history_["n_violated"][model.n_iter_ - 1],
             "violated at the end": np.count_nonzero(model.violation(*data)),
-            "CPU seconds": time.process_time() - start,
+            "seconds": time.perf_counter() - start,
         }
     try:
         on_concrete.fit(X, y)

@@ -11,7 +11,7 @@ To fit a CPU, only the last feed-forward layer is trained, and the vocabulary is
 that occur. The ordinary texts are sampled from the original model. It needs the ``paper`` extra
 and downloads the model from Hugging Face::
 
-    OMP_NUM_THREADS=1 python examples/benchmarks/one_epoch.py
+    python examples/benchmarks/one_epoch.py
 """
 
 import argparse

@@ -9,7 +9,7 @@ predictions, on the other 20%::
 
     python examples/benchmarks/repair.py FOLDER [--splits 3] [--tables NAME ...]
 
-``tables.py`` describes the folder. Times are CPU seconds on one thread.
+``tables.py`` describes the folder.
 """
 
 import argparse
@@ -21,7 +21,6 @@ from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.model_selection import train_test_split
 from tables import CLASSIFICATION, load, print_table
-from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier, XGBRegressor
 
 import skeverywhere as sk
@@ -39,9 +38,9 @@ TOLERANCES = (0.25, 0)  # Of the effect of sex on Adult's logit.
 def make(library, name, **options):
     if library == "LightGBM":
         kind = LGBMClassifier if name in CLASSIFICATION else LGBMRegressor
-        return kind(verbose=-1, n_jobs=1, **options)
+        return kind(verbose=-1, **options)
     kind = XGBClassifier if name in CLASSIFICATION else XGBRegressor
-    return kind(enable_categorical=True, n_jobs=1, **options)
+    return kind(enable_categorical=True, **options)
 
 
 def scores(model, X):
@@ -52,9 +51,9 @@ def scores(model, X):
 
 
 def measured(model, requirements, retrained, X, X_test, y_test, is_classifier):
-    start = time.process_time()
+    start = time.perf_counter()
     fixed = sk.repair(model, requirements, X)
-    seconds = time.process_time() - start
+    seconds = time.perf_counter() - start
     verdicts = [sk.verify(fixed, each, sk.Box.from_rows(X)) for each in requirements.values()]
     found = {"seconds": seconds, "proved": all(each.status == "proved" for each in verdicts)}
     print(type(model).__name__, *requirements, f"{seconds:.1f} s", file=sys.stderr)
@@ -120,5 +119,4 @@ if __name__ == "__main__":
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--tables", nargs="+", default=list(DIRECTIONS), choices=DIRECTIONS)
     arguments = parser.parse_args()
-    with threadpool_limits(1):
-        main(arguments.folder, arguments.tables, arguments.splits)
+    main(arguments.folder, arguments.tables, arguments.splits)

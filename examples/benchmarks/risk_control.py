@@ -7,7 +7,7 @@ the same rows, and take their shift from the same other rows. They are compared 
 squared error on a fifth of the table, which none has seen. T is a multiple of the root mean squared
 error of an ordinary fit. The results are in :ref:`risk`::
 
-    OMP_NUM_THREADS=1 python examples/benchmarks/risk_control.py FOLDER
+    python examples/benchmarks/risk_control.py FOLDER
 
 The rivals are an ordinary fit, a fit of the 0.99 quantile, and an expectile fit whose level is
 chosen as the estimator chooses its bound. The last two may be shifted down as well as up. Their
@@ -33,7 +33,7 @@ RIVALS = ["ordinary", "quantile", "expectile"]
 
 
 def trees(objective, **options):
-    return LGBMRegressor(objective=objective, n_jobs=1, verbose=-1, **options)
+    return LGBMRegressor(objective=objective, verbose=-1, **options)
 
 
 def regressor(model, *args, **options):
@@ -79,9 +79,9 @@ def compare(table, y, model, multiple, seed):
     # T comes from rows that set no shift.
     train, choice = np.array_split(order[len(y) * 2 // 5 :], 2)
     tolerance = multiple * residuals(fitted(fit_expectile, train, 1), choice).std()
-    start, base = time.process_time(), regressor(model, tolerance, side="under")
+    start, base = time.perf_counter(), regressor(model, tolerance, side="under")
     ours = RiskControlledRegressor(base, risk=RISK, random_state=seed).fit(X, y)
-    seconds = time.process_time() - start
+    seconds = time.perf_counter() - start
 
     aside, rest = np.split(order, [ours.bound_.n_rows])
     train, choice = np.split(rest, [len(rest) * 3 // 5])

@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import speed_hard
+import speed_threads
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
@@ -232,6 +233,15 @@ def network(device):
     network_speed.main(device)
 
 
+def boosting(device):
+    from lightgbm import LGBMRegressor
+
+    X, y = make_data(50_000, 20)
+    model, rival = ours(0, "cpu", tolerance=1.5, model="boosting"), LGBMRegressor(verbose=-1)
+    we, they = medians(lambda: model.fit(X, y), lambda: rival.fit(X, y), n_repeats=9)
+    print(f"boosting under a bound, 50,000x20: {we:.2f} s; LightGBM {they:.2f} s; {we / they:.2f}x")
+
+
 def real_tables(folder, device):
     import pandas as pd
     import tables
@@ -262,6 +272,8 @@ BENCHMARKS = [
     network,
     memory,
     texts,
+    boosting,
+    speed_threads.threads,
     speed_hard.hard,
     speed_hard.smallest,
     speed_hard.shifts,

@@ -3,8 +3,7 @@ Verdicts on other libraries' trees
 ==================================
 
 Prints the tables of :ref:`verification_measured`. It takes the folder of ``tables.py``, and needs
-``dtai-veritas``. Set ``OMP_NUM_THREADS=1``. Times are CPU seconds, and ours include reading the
-model and checking that reading against its predictions.
+``dtai-veritas``. Our times include reading the model, and checking that against its predictions.
 """
 
 import copy
@@ -45,8 +44,8 @@ class BlackBox:
 
 
 def timed(function, *arguments):
-    start = time.process_time()
-    return function(*arguments), time.process_time() - start
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
 
 
 def numeric(folder, name):
@@ -58,7 +57,7 @@ def numeric(folder, name):
 
 def light(name, **options):
     kind = lgb.LGBMClassifier if name == "adult" else lgb.LGBMRegressor
-    return kind(n_jobs=1, verbose=-1, **options)
+    return kind(verbose=-1, **options)
 
 
 def veritas_maximum(trees, deadline, floor=-np.inf):
@@ -67,7 +66,7 @@ def veritas_maximum(trees, deadline, floor=-np.inf):
     config.ignore_state_when_worse_than, config.max_memory = floor, 2**30
     config.focal_eps = 1.0  # Its default of 0.8 is far slower to prove a maximum.
     search, stop = config.get_search(trees), veritas.StopReason.NONE
-    while stop == veritas.StopReason.NONE and time.process_time() < deadline:
+    while stop == veritas.StopReason.NONE and time.perf_counter() < deadline:
         stop = search.steps(100)
     low = max(search.get_solution(0).output if search.num_solutions() else floor, floor)
     is_done = stop in (veritas.StopReason.OPTIMAL, veritas.StopReason.NO_MORE_OPEN)
@@ -93,7 +92,7 @@ def veritas_rise(trees, j, first, second, deadline):
 
 def ask_veritas(model, requirement, X):
     """Return its answer: a status for a direction, and else the worst value."""
-    deadline, trees = time.process_time() + VERITAS_SECONDS, veritas.get_addtree(model, silent=True)
+    deadline, trees = time.perf_counter() + VERITAS_SECONDS, veritas.get_addtree(model, silent=True)
     if isinstance(requirement, sk.Increasing):
         j, status = X.columns.get_loc(requirement.column), "proved"
         for cut in trees.get_splits()[j]:
@@ -181,7 +180,7 @@ def on_adult(folder):
     codes = X.apply(lambda column: column.cat.codes if column.dtype == "category" else column)
     models = {
         "LightGBM": (light("adult"), X),
-        "XGBoost": (xgb.XGBClassifier(enable_categorical=True, n_jobs=1), X),
+        "XGBoost": (xgb.XGBClassifier(enable_categorical=True), X),
         "histogram boosting": (HistGradientBoostingClassifier(early_stopping=False), X),
         "LightGBM, 500 trees": (light("adult", n_estimators=500), X),
         "forest, full depth": (RandomForestClassifier(random_state=0), codes),

@@ -10,6 +10,7 @@ from scipy import sparse
 from sklearn.utils import _safe_indexing, assert_all_finite, check_array, column_or_1d
 
 from skeverywhere._core.sklearn_private import num_samples
+from skeverywhere._core.threads import in_threads
 from skeverywhere._table.frames import concatenate
 
 Table = object  # Rows, targets or weights, in any container that a user may give.
@@ -54,8 +55,9 @@ def is_numeric_array(values: Any, ndim: int) -> bool:
 def check_finite(values: np.ndarray, name: str) -> None:
     """Refuse NaN and infinities. One sum clears most input, and scikit-learn words the rest."""
     if values.dtype.kind == "f":
+        spans = list(blocks(len(values), values[:1].size))
         with np.errstate(all="ignore"):
-            if not np.isfinite(values.sum()):
+            if not np.isfinite(sum(in_threads(lambda span: values[span].sum(), spans))):
                 assert_all_finite(values, input_name=name)
 
 

@@ -76,7 +76,9 @@ class Fitter:
     def solve(self, tolerance: Request, gamma: Gamma, callback: Callback | None = None) -> Result:
         bound, gamma = chosen_bound(self.spec, self.data.train.task, tolerance, gamma)
         bound = self._just_feasible(bound) if is_smallest(bound) else bound
-        return self.result(self.method.solve(bound, gamma, callback))
+        solved = self.method.solve(bound, gamma, callback)
+        with self.rows.threads():
+            return self.result(solved)
 
     def result(self, solved: Solved) -> Result:
         """Certify a solution."""

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from skeverywhere._core.problem import (
     Term,
     output_cache,
 )
+from skeverywhere._core.threads import one_torch_thread
 from skeverywhere._core.twins import conflict_of_twins
 from skeverywhere._fitting import reporting
 from skeverywhere._fitting.automatic import OrdinaryErrors
@@ -31,7 +32,7 @@ from skeverywhere._fitting.spec import Spec
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere._models.linear import Linear, LinearFunction
 from skeverywhere._solvers.base import Settings, Solver
-from skeverywhere._solvers.devices import select_device
+from skeverywhere._solvers.devices import select_device, threads_pay
 from skeverywhere._solvers.selection import select_solver
 from skeverywhere.exceptions import InfeasibleToleranceError
 from skeverywhere.tolerances import Tolerance, evaluate_tolerance, is_quantile
@@ -96,7 +97,18 @@ class RowFitter:
         usable = {k: v for k, v in multipliers.items() if same_rows and len(v) == lengths.get(k)}
         self.start = Solution(earlier.function, usable)
 
+    def threads(self) -> AbstractContextManager[None]:
+        """Return a block in which torch has only the threads that pay on these rows."""
+        train = self.data.train
+        return (
+            nullcontext() if threads_pay(self.model, train.rows, train.task) else one_torch_thread()
+        )
+
     def solve(self, tolerance: Bound, gamma: float, callback: Callback | None = None) -> Solved:
+        with self.threads():
+            return self._solve(tolerance, gamma, callback)
+
+    def _solve(self, tolerance: Bound, gamma: float, callback: Callback | None) -> Solved:
         if self.imposed:
             self._resize_multipliers()
         data, auto = self.data, is_quantile(tolerance)
@@ -144,7 +156,8 @@ class RowFitter:
         """Say whether a model was found within `slack` times a hard tolerance, or raise a proof."""
         problem = self.problem(tolerance, math.inf)
         solver, settings = self.configure(problem)
-        conflict, nearest = solver._examine(problem, self.model, settings)
+        with self.threads():
+            conflict, nearest = solver._examine(problem, self.model, settings)
         if conflict:
             raise self.worded(conflict, tolerance)
         loose = self.problem(slack * tolerance, math.inf)
@@ -196,23 +209,22 @@ class RowFitter:
         return self._errors.tolerance(tolerance)
 
     def _fit_ordinary(self, *, needs_proof: bool) -> None:
+        unbounded = self.problem(math.inf, 0.0)
         try:
-            unbounded = self.problem(math.inf, 0.0)
             solution, history = self._run(
                 unbounded, self.start, None, preliminary=True, needs_proof=needs_proof
             )
         except Infeasible as proof:
             raise self.worded(proof.conflict, math.inf) from None
         self._ordinary = replace(solution, preliminary=True), history
-        self.read_errors(solution.function)
+        self.read_errors(unbounded, solution.function)
 
     @property
     def has_errors(self) -> bool:
         return self._errors is not None
 
-    def read_errors(self, ordinary: Function) -> None:
+    def read_errors(self, problem: Problem, ordinary: Function) -> None:
         """Take automatic tolerances from this fit."""
-        problem = self.problem(math.inf, 0.0)
         self._errors = OrdinaryErrors(problem, ordinary, self.spec.tolerance_quantile)
 
     def _is_met_by_ordinary(self, rule: Tolerance) -> bool:

@@ -7,6 +7,7 @@ from scipy import sparse
 
 from skeverywhere._core.digits import rounded_ends
 from skeverywhere._core.problem import Function
+from skeverywhere._core.products import transposed_times
 from skeverywhere._core.rows import blocks
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere._forms.base import unclipped
@@ -32,19 +33,19 @@ def summary_of(function: Function, data: TrainingSet) -> dict[str, Any]:
     if form.is_additive and not (form.is_straight or data.is_cross_fitted):
         return summary  # A spline's curves are centred on these very rows.
     rows, weight = data.train.rows.data, data.train.weight.numpy()
-    spans = [slice(None)] if sparse.issparse(rows) else blocks(len(weight), form.coef.shape[1])
+    is_sparse = sparse.issparse(rows)
     with np.errstate(all="ignore"):
         if form.is_straight:  # The mean of its terms is its terms at the mean.
-            mean = sum(weight[span] @ rows[span] for span in spans)
+            mean = weight @ rows if is_sparse else transposed_times(rows, weight)
             means = np.ones(1) @ terms_of(form, np.asarray(mean)[None])
         else:
+            spans = [slice(None)] if is_sparse else blocks(len(weight), form.coef.shape[1])
             means = sum(weight[span] @ terms_of(form, rows[span]) for span in spans)
     summary["means"] = np.sum(data.group.gather(means), axis=0)
     if data.encoder.domain is None and form.is_straight:
         some = rows[:: 1 + (len(weight) - 1) // max(FEWEST_ROWS, MOST_ENTRIES // rows.shape[1])]
-        ends = [
-            e.toarray().ravel() if sparse.issparse(e) else e for e in (some.min(0), some.max(0))
-        ]
+        some = some if is_sparse else np.asfortranarray(some)  # Columns are read faster so.
+        ends = [e.toarray().ravel() if is_sparse else e for e in (some.min(0), some.max(0))]
         low, high = np.array(data.group.gather(ends), dtype=float).transpose(1, 0, 2)
         # Rounded, so that they are no training row's values.
         summary["ends"] = rounded_ends(np.array([low.min(axis=0), high.max(axis=0)]), 4)

@@ -54,8 +54,9 @@ class RealTargets(NamedTuple):
                 f"y is of size {size:.1e}, and its errors cannot be squared safely in float64. "
                 "Change its units."
             )
-        if weight.any() and not weight.all():  # Rows of weight zero must not even change rounding.
-            y, weight = y[weight.numpy() > 0], weight[weight > 0]
+        counts = weight.numpy() > 0
+        if counts.any() and not counts.all():  # Rows of weight zero must not even change rounding.
+            y, weight = y[counts], weight[weight > 0]
         if y.size > len(y) and not (self._takes_several and self.side == "both"):
             raise ValueError(
                 f"y has {y.shape[1]} columns. Several targets need loss='squared_error' or a "

@@ -36,7 +36,7 @@ def add_binding_points(
     def solve(lifted: Problem, start: Solution) -> Solution:
         return solver._solve(replace(lifted, is_auxiliary=True), Linear(), start, settings)
 
-    with suppress(Infeasible):
+    with suppress(Infeasible), fitter.threads():
         found = _binding_points(problem, function, bounds, oracle, solve)
         for each, points in zip(bounds, found, strict=False):
             each.add_stencils(points[:, None])

@@ -118,7 +118,8 @@ class Exchange:
     def rounds(self, tolerance: Bound, gamma: float, callback: Callback | None = None) -> Solved:
         """Solve and add points in turn, until the verdicts ask for no more."""
         if is_quantile(tolerance) and not self._fitter.has_errors:
-            self._fitter.read_errors(self.rounds(None, 0.0).solution.function)
+            ordinary = self.rounds(None, 0.0)
+            self._fitter.read_errors(ordinary.problem, ordinary.solution.function)
         n_iter, self._was_stopped = 0, False
 
         def watch(predictor: Callable[[], Predictor] | None) -> bool:

@@ -98,7 +98,8 @@ class TightestBand(Band):
         # The band takes the place of the training rows and their bound.
         problem = replace(problem, train=band.inputs[0][1], y=band.target.numpy())
         problem = replace(problem, terms={**problem.terms, BOUND: band}, weight=band.weight)
-        conflict, nearest = solver._examine(problem, fitter.model, settings)
+        with fitter.threads():
+            conflict, nearest = solver._examine(problem, fitter.model, settings)
         return Feasibility(conflict and replace(conflict, factor=conflict.factor * limit), nearest)
 
     def out_of_reach(self, fitter: RowFitter, conflict: Conflict) -> InfeasibleToleranceError:

@@ -9,6 +9,7 @@ import torch
 from scipy import sparse
 
 from skeverywhere._core.problem import Problem
+from skeverywhere._core.products import times
 from skeverywhere._core.rows import CPU, FeatureRows, Rows, blocks
 from skeverywhere._models.base import Model
 
@@ -59,15 +60,20 @@ class LinearFunction:
         return replace(self, coef=share * self.coef, intercept=intercept)
 
     def _sums(self, rows: Rows) -> np.ndarray:
-        if sparse.issparse(rows.data) and self.features == Identity():
-            return rows.data @ self.coef.T + self.intercept
-        # In torch, like the solver: NumPy's threads would compete with torch's for the cores.
+        result = self._products(rows)
+        result += self.intercept
+        return result
+
+    def _products(self, rows: Rows) -> np.ndarray:
+        if isinstance(rows, FeatureRows) or self.features == Identity():
+            is_sparse = sparse.issparse(rows.data)
+            return rows.data @ self.coef.T if is_sparse else times(rows.data, self.coef.T)
+        # In torch, like most features: NumPy's threads would compete with torch's for the cores.
         weights = torch.tensor(self.coef.T)
         result = np.empty((len(rows), len(self.coef)))
         for block in blocks(len(rows), len(weights)):
-            features = featurize(self.features, rows.subset(block)).take(slice(None), CPU)
+            features = self.features(rows.subset(block)).take(slice(None), CPU)
             result[block] = (features @ weights).numpy()
-        result += self.intercept
         return result
 
     def is_like(self, features: FeatureMap, shape: tuple[int, int]) -> bool:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
-from skeverywhere._core.rows import CPU, Rows, as_tensor, blocks
+from skeverywhere._core.products import squares, transposed_times
+from skeverywhere._core.rows import CPU, Rows
 
 
 def centered_product(
@@ -18,33 +19,29 @@ def centered_product(
     if sparse.issparse(rows.data):
         return rows.data.T @ values.numpy() - correction
     # Centring after the product is cheaper, but cancels where a column has an offset.
-    is_far = (np.abs(center) > 4 * deviation).any()
-    product = values.new_zeros(len(center), values.shape[1])
-    for block in blocks(len(rows), len(center)):
-        part = as_tensor(rows.data[block] - center) if is_far else rows.take(block, CPU)
-        product.addmm_(part.T, values[block])
-    return product.numpy() if is_far else product.numpy() - correction
+    if (np.abs(center) > 4 * deviation).any():
+        return transposed_times(rows.data, values.numpy(), center)
+    return transposed_times(rows.data, values.numpy()) - correction
 
 
 @np.errstate(all="ignore")  # The variances word an overflow.
 def column_means(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
     """Return the weighted mean of each column. A constant column's mean is exact."""
-    data, shares = rows.data, weight.contiguous().numpy()
+    data, shares = rows.data, weight.numpy()
     first = group.gather(rows.take(slice(1), CPU).numpy()[0])[0]
     if sparse.issparse(data):
         mean = _summed(data.T @ shares, group)
         return np.where(np.abs(mean - first) <= 1e-12 * np.abs(first), first, mean)
-    mean = _summed(np.sum([shares[b] @ data[b] for b in blocks(*data.shape)], axis=0), group)
+    mean = _summed(transposed_times(data, shares), group)
     if (np.abs(mean - first) >= 1e-4 * np.abs(first)).all():  # No offset has cost it digits.
         return mean
-    shifts = [shares[block] @ (data[block] - first) for block in blocks(*data.shape)]
-    return first + _summed(np.sum(shifts, axis=0), group)
+    return first + _summed(transposed_times(data, shares, first), group)
 
 
 @np.errstate(all="ignore")
 def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray, np.ndarray]:
     """Return the weighted mean and variance of each column."""
-    data, shares, mean = rows.data, weight.contiguous().numpy(), column_means(rows, weight, group)
+    data, shares, mean = rows.data, weight.numpy(), column_means(rows, weight, group)
     if sparse.issparse(data):
         deviations, present = data.copy(), data.copy()
         deviations.data = np.square(deviations.data - mean[deviations.indices])
@@ -53,7 +50,7 @@ def column_moments(rows: Rows, weight: Tensor, group: Group) -> tuple[np.ndarray
         absent[np.bincount(present.indices, minlength=len(mean)) == len(rows)] = 0
         variance = deviations.T @ shares + absent * mean**2
     else:
-        variance = sum(shares[block] @ (data[block] - mean) ** 2 for block in blocks(*data.shape))
+        variance = squares(data, shares, mean)
     variance = _summed(variance, group)
     if not np.isfinite(variance).all():
         raise ValueError("X has values too large to square in float64. Scale the columns.")

@@ -1,4 +1,4 @@
-"""The choice of a torch device, made anew in each fit."""
+"""The choice of a torch device, and of its threads on the CPU, made anew in each fit."""
 
 import functools
 import warnings
@@ -8,7 +8,8 @@ import torch
 from scipy import sparse
 
 from skeverywhere._core.problem import Problem
-from skeverywhere._core.rows import CPU
+from skeverywhere._core.rows import CPU, Rows
+from skeverywhere._core.tasks import Task
 from skeverywhere._models.base import Model
 from skeverywhere._models.linear import Linear
 from skeverywhere._models.module import Module
@@ -20,6 +21,8 @@ LARGEST_OFFSET = 1e3
 LARGEST_SPREAD = 1e12  # Nor do their squares leave its range, between this and its reciprocal.
 # Rows times weights. Below it, launching a GPU's kernels should cost more than they save.
 LEAST_WORK = 20_000_000
+LEAST_SHARED_WORK = 2_000_000  # The same, for waking torch's threads.
+MOST_STREAMED_WEIGHTS = 200  # Up to it, a quadratic program spends its time in reading the rows.
 
 
 def select_device(
@@ -50,6 +53,15 @@ def _is_small(problem: Problem, model: Model) -> bool:
     with seeded(0, CPU):
         work = sum(len(rows) * model._n_weights(rows) for rows in problem.views)
     return work < LEAST_WORK and problem.group.size == 1  # Ranks must choose alike.
+
+
+def threads_pay(model: Model, rows: Rows, task: Task) -> bool:
+    """Say whether torch gains by its threads. Idle ones spin, and slow NumPy's products down."""
+    if not isinstance(model, Linear):
+        return True
+    n_weights = model._n_weights(rows) * task.n_outputs
+    is_narrow = n_weights <= MOST_STREAMED_WEIGHTS and not sparse.issparse(rows.data)
+    return len(rows) * n_weights >= LEAST_SHARED_WORK and not (is_narrow and task.loss.quadratic)
 
 
 def _failure(device: str | torch.device) -> str | None:

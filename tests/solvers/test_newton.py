@@ -215,7 +215,7 @@ class LargestDouble(torch.overrides.TorchFunctionMode):
 
 
 def test_a_float32_memory_map_is_never_converted_whole(tmp_path):
-    estimator, X, y = make(250_000, 20)
+    estimator, X, y = make(125_000, 40)
     np.save(tmp_path / "X.npy", X.astype(np.float32))
     X = np.load(tmp_path / "X.npy", mmap_mode="r")
     tracemalloc.start()

@@ -47,6 +47,9 @@ class SquaredError(SmoothLoss):
     def threshold(self, tolerance: Tensor) -> Tensor:
         return tolerance.square()
 
+    def at_error(self, error: float) -> float:
+        return error * error
+
     def expand(self, z: Tensor, target: Tensor) -> Expansion:
         r = self.residual(z, target)
         return Expansion(row_sum(r * r), r.add_(r), Curvature(TWO))

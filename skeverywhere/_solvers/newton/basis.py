@@ -19,6 +19,7 @@ from scipy.linalg import LinAlgWarning
 from torch import Tensor
 from torch.nn.functional import pad
 
+from skeverywhere._core import products
 from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
 from skeverywhere._core.problem import Problem
@@ -239,14 +240,13 @@ class _Stack(NamedTuple):
         scale = self.column_scale(deviation)
         return self._basis(deviation, scale, _reciprocal(scale))
 
+    def _gram(self, view: View) -> np.ndarray:
+        data, origin = view.rows.data, view.constant * self.mean.numpy()
+        return products.gram(data, view.weight.numpy(), origin)
+
     def whiten(self, *, warn: bool) -> Basis:
         size = len(self.mean)
-        gram = self.mean.new_zeros(size, size)
-        for block, _ in self._blocks():
-            rows = block.numpy()  # NumPy sees that the product is symmetric, and does half of it.
-            with np.errstate(all="ignore"):  # `column_scale` words an overflow.
-                gram += torch.from_numpy(rows.T @ rows)
-        gram = self.group.sum(gram)
+        gram = self.group.sum(torch.from_numpy(np.sum([*map(self._gram, self.views)], axis=0)))
         deviation = gram.diagonal().sqrt()
         scale = self.column_scale(deviation)
         gram.diagonal().add_(self.penalty_scale.square(), alpha=self.ridge)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._core.problem import Inputs
+from skeverywhere._core.products import times, transposed_times
 from skeverywhere._core.rows import DenseRows, Rows, SparseRows, as_tensor, blocks, canonical
 from skeverywhere._solvers.newton.basis import Basis, View, apply
 
@@ -119,9 +120,7 @@ class StreamedDesign(ImplicitDesign):
             yield block, rows if self._origin is None else rows - self._origin
 
     def _times(self, coef: Tensor) -> Tensor:
-        outputs = coef.new_zeros(self.n_rows, coef.shape[1])
-        if self._data.is_cpu and not coef.any():  # As at a cold start. A GPU would have to wait.
-            return outputs
+        outputs = coef.new_empty(self.n_rows, coef.shape[1])
         for block, rows in self._blocks():
             outputs[block] = rows @ coef
         return outputs
@@ -134,6 +133,22 @@ class StreamedDesign(ImplicitDesign):
 
     def take(self, index: Tensor | slice) -> Tensor:
         return self._basis.express(self._read(index), self._constant)
+
+
+class HostDesign(StreamedDesign):
+    """The same, for a fit on the CPU."""
+
+    def _times(self, coef: Tensor) -> Tensor:
+        if not coef.any():  # As at a cold start.
+            return coef.new_zeros(self.n_rows, coef.shape[1])
+        return self._product(times, coef)
+
+    def _transposed_times(self, slopes: Tensor) -> Tensor:
+        return self._product(transposed_times, slopes)
+
+    def _product(self, product: Callable[..., np.ndarray], other: Tensor) -> Tensor:
+        origin = None if self._origin is None else self._origin.numpy()
+        return torch.from_numpy(product(self._data.numpy(), other.numpy(), origin))
 
 
 class SparseDesign(ImplicitDesign):
@@ -209,6 +224,6 @@ def make_design(view: View, basis: Basis, largest_copy: int) -> Design:
         rows = DenseRows(data).take(slice(None), basis.mean.device)
         return ExplicitDesign(basis.express(rows, constant))
     if len(data) * basis.size > largest_copy:
-        return StreamedDesign(data, basis, constant)
+        return (HostDesign if basis.mean.is_cpu else StreamedDesign)(data, basis, constant)
     wide = (DenseRows(data).take(block, basis.mean.device) for block in blocks(*data.shape))
     return ExplicitDesign(torch.cat([basis.express(rows, constant) for rows in wide]))
