@@ -2,10 +2,16 @@
 Does an error bound help on held-out rows?
 ==========================================
 
-Prints the table of :ref:`evidence`, which also describes the methods, and then
-the held-out mean loss, worst-5% loss, worst error and violation rate of each::
+Prints the table of :ref:`bound_measured`, and then the held-out mean loss,
+worst-5% loss, worst error and violation rate of each method::
 
     python examples/benchmarks/evidence.py DATA_FOLDER RESULTS_FOLDER
+
+The tolerance is the 0.95 quantile of the ordinary fit's training errors. The
+penalty descends on the mean loss plus a weight times the mean excess, CVaR on
+the worst rows of each batch, and temperature divides the ordinary logits by a
+constant. Each may also choose the ordinary fit, and inherits its setting
+against overfitting, which often lies at the edge of its three candidates.
 
 ``DATA_FOLDER`` holds the files that ``tables.py`` lists. Each finished
 comparison is saved in ``RESULTS_FOLDER``, and a second run resumes from there.

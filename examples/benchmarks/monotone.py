@@ -2,7 +2,8 @@
 Monotone models, beside LightGBM and pyGAM
 ==========================================
 
-Produces the tables of :ref:`domains_measured`, which also describes the measures::
+Prints the figures of :ref:`domains_measured`. *Violating* is the share of steps that go the wrong
+way on random lines through the box, by a check that uses none of the library's code::
 
     python examples/benchmarks/monotone.py DATA_FOLDER
 

@@ -5,7 +5,7 @@ One epoch of fine-tuning, without forgetting
 ``distilgpt2`` learns the language of Python's reference manual in one pass. The requirement is
 that on each ordinary text, it stays within a KL divergence of 0.07 nats a token of the original
 model. :class:`~skeverywhere.nn.PointwiseConstraint` sees each such text once. Its rival adds the
-mean divergence to the loss, with a fixed weight. The results are in :ref:`own_loop`.
+mean divergence to the loss, with a fixed weight. The results are in :ref:`one_epoch_measured`.
 
 To fit a CPU, only the last feed-forward layer is trained, and the vocabulary is cut to the tokens
 that occur. The ordinary texts are sampled from the original model. It needs the ``paper`` extra

@@ -5,7 +5,7 @@ The price of a stated risk
 Every method must be too low by more than T on at most 1% of new rows, with 95% confidence. All fit
 the same rows, and take their shift from the same other rows. They are compared by their mean
 squared error on a fifth of the table, which none has seen. T is a multiple of the root mean squared
-error of an ordinary fit. The results are in :ref:`risk`::
+error of an ordinary fit. The results are in :ref:`risk_measured`::
 
     python examples/benchmarks/risk_control.py FOLDER
 

@@ -12,7 +12,36 @@ Download the folder from ``huggingface.co/datasets/YuanshuoZhang/FLORA-Bench``,
 or give one JSONL file in the form that ``flora_bench.py`` describes. The
 script needs the ``paper`` extra, and downloads ``all-MiniLM-L6-v2``. The
 default settings suit a CPU, and ``--paper`` selects the paper's. ``--quick``
-is a smoke test on made-up workflows. :ref:`paper` has the results.
+is a smoke test on made-up workflows.
+
+**These results are from a stand-in, not from FLORA-Bench**, and neither
+confirm nor refute the paper's. The loader follows FLORA-Bench's published
+schema, but neither its files nor ``--paper`` have been run. The stand-in is
+not distributed. It has 2,178 pairs of a workflow and a task, from recorded
+runs of AFlow (Zhang et al.; ``github.com/bluehalk/AFlow``) on HumanEval (Chen
+et al. 2021) and MBPP (Austin et al. 2021). A pair succeeds if three of five
+runs passed. These are means and standard deviations over 5 seeds:
+
+.. image:: /images/workflows.png
+   :alt: Losses, multipliers and accuracy of the ordinary, hard and clipped
+         fits. The last two nearly coincide.
+
+====================== ============= ============= =============
+measure                ordinary      hard          clipped
+====================== ============= ============= =============
+training worst-5% loss 1.85 ± 0.16   1.36 ± 0.21   1.40 ± 0.15
+test worst-5% loss     2.49 ± 0.52   2.33 ± 0.50   2.25 ± 0.51
+test loss              0.294 ± 0.098 0.287 ± 0.047 0.283 ± 0.049
+test loss, HumanEval   0.207 ± 0.071 0.255 ± 0.051 0.244 ± 0.056
+test rows violated, %  28.3 ± 2.9    37.9 ± 6.5    39.5 ± 8.7
+test accuracy, %       89.1 ± 3.8    90.5 ± 1.2    90.3 ± 0.9
+====================== ============= ============= =============
+
+As in the paper, the bound shrinks the training tail. There is no clear gain on
+the 218 test rows, where each task's majority label scores 89.0%, and one poor
+seed widens the ordinary fit's spread. In so short a run the multipliers
+average about 0.5, so clipping changes little. HumanEval is the easier source
+here, unlike in FLORA-Bench, and does not gain.
 """
 
 import argparse

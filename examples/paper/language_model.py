@@ -26,11 +26,10 @@ constraint, gamma 1    24 of 24   36    0.23 ± 0.04  0.17 ± 0.03  0.81
 constraint, gamma 0.2  19 of 24   never              0.11 ± 0.03  0.61
 ====================== ========== ===== ============ ============ ==========
 
-This is one seed, which takes 5 minutes on one core of an AMD EPYC, with no
-GPU. It needs the ``paper`` extra and downloads the model from Hugging Face.
-``--quick`` is a smoke test of half a minute::
+This is one seed, on a CPU. It needs the ``paper`` extra and downloads the
+model from Hugging Face. ``--quick`` is a smoke test::
 
-    OMP_NUM_THREADS=1 python examples/paper/language_model.py
+    python examples/paper/language_model.py
 
 **What holds.** At the default gamma of 5, every answer meets c with a seventh
 of the drift of ordinary fine-tuning stopped as early as possible.

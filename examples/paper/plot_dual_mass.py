@@ -4,8 +4,25 @@ Figure 2 and Example 1: dual mass and data density
 
 A multiplier is a region's *dual mass*, which says how much it matters to the
 optimum, divided by the chance of sampling it. Where rare rows matter,
-multipliers are large and the optimum is learnt slowly. :ref:`paper` lists the
-results and the departures from the paper.
+multipliers are large and the optimum is learnt slowly.
+
+Example 1 minimises (θ − 1)² subject to θ ≤ x, for x between 0 and 1. The true
+solution is 0, and on a sample it is the smallest x. The table has the exponent
+of N in the mean gap between their values, over 20 seeds.
+
+=========== ====================== ================
+x           hard                   clipped, gamma 5
+=========== ====================== ================
+uniform     −1.04 (paper: 1/N)     −0.51
+thin-tailed −0.15 (paper: 1/log N) −0.54
+=========== ====================== ================
+
+Clipping restores a rate of 1/√N, but towards the *relaxed* problem's value,
+which for the thin-tailed x is 0.47 and not 1. A requirement on a ``Box``
+closes the gap at every N, since it needs no row near 0.
+
+The paper's Figure 2 is an illustration, and ours shows a solved problem. Its
+Example 1 sums over rows where we average, so our multiplier is 2N(1 − x₁).
 """
 
 # %%

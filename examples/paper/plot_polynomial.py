@@ -4,8 +4,22 @@ Figure 1: hard and clipped polynomial fits
 
 Appendix O-A of the paper: the polynomial of least total variation that passes
 within a tolerance of 30 noisy points. Clipping the multipliers lets it miss
-the points that cost most. :ref:`paper` lists the results and the departures
-from the paper.
+the points that cost most. The paper says that this gives fewer held-out
+violations. With ``--seeds 100``, it does so only once the tolerance is too
+tight for the noise:
+
+====================== ========== ============== ================= ==========
+tolerance              seeds kept violated, hard violated, clipped change
+====================== ========== ============== ================= ==========
+0.2, as in the paper   100        15.8%          15.8%             0.0 ± 0.0
+0.07                   80         44.2%          38.4%             −5.8 ± 1.1
+0.15, with 5% outliers 87         29.0%          23.3%             −5.8 ± 1.3
+====================== ========== ============== ================= ==========
+
+Seeds whose hard bound is proved infeasible are left out. The paper gives no
+degree, sample size, noise width or gamma. Ours, and the last two tolerances,
+were chosen because they show the effect. The basis is Legendre's with a slight
+penalty, where the paper has monomials and none.
 """
 
 # %%

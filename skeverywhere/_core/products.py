@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from torch import Tensor
 
-from skeverywhere._core.rows import blocks
+from skeverywhere._core.rows import Rows, blocks
 from skeverywhere._core.threads import in_threads
 
 MOST_PARTIAL_SUMS = 16
@@ -33,6 +34,15 @@ def transposed_times(
 ) -> np.ndarray:
     """Return rowsᵀ·values, for one value or one row of values for each row."""
     return _sum(lambda block: _dot(_read(rows, block, origin).T, values[block]), rows)
+
+
+def column_sums(rows: Rows, weight: Tensor) -> np.ndarray:
+    """Return the weighted sum of each column, which a fit asks for several times."""
+    if rows.sums is None or rows.sums[0] is not weight:
+        data, shares = rows.data, weight.numpy()
+        sums = data.T @ shares if sparse.issparse(data) else transposed_times(data, shares)
+        rows.sums = weight, sums
+    return rows.sums[1].copy()
 
 
 def squares(rows: np.ndarray, weight: np.ndarray, origin: np.ndarray) -> np.ndarray:

@@ -78,6 +78,8 @@ def class_labels(y: Any, *, warn: bool = False) -> np.ndarray:
 class Rows:
     """Model inputs, after the preprocessor. Two terms share a view by sharing this object."""
 
+    sums: tuple[torch.Tensor, np.ndarray] | None = None  # The last `column_sums`, by its weights.
+
     def __init__(self, data: Any) -> None:
         self.data = data
 

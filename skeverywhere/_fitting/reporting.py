@@ -97,10 +97,10 @@ def report(spec: Spec, data: TrainingSet, solved: Solved, outputs: Outputs) -> R
     by_constraint = {}
     for name, constraint in spec.constraints.items():
         keys = [key for key in problem.terms if key[0] == name]
-        dual_coef = np.column_stack([multipliers(key) for key in keys])
+        dual_coef = np.array([multipliers(key) for key in keys]).T
         has_columns = isinstance(getattr(constraint, "transform", None), list | tuple)
         has_columns &= not isinstance(constraint, LinearConstraint)
-        if has_columns:  # A transform may have a term for each target.
+        if has_columns and len(keys) > len(constraint._transforms):  # A term for each target.
             dual_coef = dual_coef.reshape(len(dual_coef), len(constraint._transforms), -1).max(2)
         by_constraint[name] = Bunch(
             dual_coef_=dual_coef if has_columns else dual_coef.max(axis=1),

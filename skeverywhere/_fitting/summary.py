@@ -7,7 +7,7 @@ from scipy import sparse
 
 from skeverywhere._core.digits import rounded_ends
 from skeverywhere._core.problem import Function
-from skeverywhere._core.products import transposed_times
+from skeverywhere._core.products import column_sums
 from skeverywhere._core.rows import blocks
 from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere._forms.base import unclipped
@@ -36,8 +36,8 @@ def summary_of(function: Function, data: TrainingSet) -> dict[str, Any]:
     is_sparse = sparse.issparse(rows)
     with np.errstate(all="ignore"):
         if form.is_straight:  # The mean of its terms is its terms at the mean.
-            mean = weight @ rows if is_sparse else transposed_times(rows, weight)
-            means = np.ones(1) @ terms_of(form, np.asarray(mean)[None])
+            mean = column_sums(data.train.rows, data.train.weight)
+            means = np.ones(1) @ terms_of(form, mean[None])
         else:
             spans = [slice(None)] if is_sparse else blocks(len(weight), form.coef.shape[1])
             means = sum(weight[span] @ terms_of(form, rows[span]) for span in spans)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._core.group import Group
-from skeverywhere._core.products import squares, transposed_times
+from skeverywhere._core.products import column_sums, squares, transposed_times
 from skeverywhere._core.rows import CPU, Rows
 
 
@@ -29,10 +29,9 @@ def column_means(rows: Rows, weight: Tensor, group: Group) -> np.ndarray:
     """Return the weighted mean of each column. A constant column's mean is exact."""
     data, shares = rows.data, weight.numpy()
     first = group.gather(rows.take(slice(1), CPU).numpy()[0])[0]
+    mean = _summed(column_sums(rows, weight), group)
     if sparse.issparse(data):
-        mean = _summed(data.T @ shares, group)
         return np.where(np.abs(mean - first) <= 1e-12 * np.abs(first), first, mean)
-    mean = _summed(transposed_times(data, shares), group)
     if (np.abs(mean - first) >= 1e-4 * np.abs(first)).all():  # No offset has cost it digits.
         return mean
     return first + _summed(transposed_times(data, shares, first), group)

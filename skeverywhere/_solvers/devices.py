@@ -33,7 +33,8 @@ def select_device(
         return CPU
     if requested == "auto":
         # Even asking whether CUDA is available breaks the workers that are forked later.
-        if torch.accelerator.current_accelerator() is None or _is_small(problem, model):
+        has_none = torch.accelerator.current_accelerator() is None
+        if has_none or not solver._uses_torch or _is_small(problem, model):
             return CPU
         found = torch.accelerator.current_accelerator(check_available=True)
         if found is None or _objection(found, solver, problem, model) or not _works(found):

@@ -114,7 +114,26 @@ def generalization_bound(
     Raises
     ------
     ValueError
-        If the theorems do not cover the fit, or if the fit or its rows exceed a limit.
+        If the theorems do not cover the fit, or if the fit or its rows exceed a limit. They do not
+        cover a learned tolerance of several thresholds, such as a classifier's "auto".
+
+    Notes
+    -----
+    By the paper's eq. 54, means over N rows of functions between 0 and B are within
+    2R + B·√(log(2/δ)/2N) of their expectations, where R is their Rademacher complexity.
+
+    - For ζ₀, R ≤ LM/√N if the loss has slope L and no output exceeds M, times √(2K) for K > 1
+      outputs.
+    - ζ is ζ₀, plus B/√N where the fit learns the tolerance.
+    - For the indicator of a violation, with p parameters, the lemmas of Sauer and Massart give
+      R ≤ √(p·log(2eN/p)/2N).
+
+    So every model's objectives on the rows and on the population differ by at most ζ₀ + γζ. Under
+    Assumption 3 the hard problem has the value of the problem at that γ, which gives Theorems 1
+    and 3. The argument needs a convex loss, where the paper assumes a strongly convex one.
+
+    A scaler or a search that saw these rows puts a fit outside the theorems, and with a finite
+    `gamma` that is not checked.
 
     Examples
     --------

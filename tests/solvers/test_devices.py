@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.linear_model import Ridge
 
 from skeverywhere import MLP, Box, Invariance, Module, PointwiseConstrainedRegressor, approximate
 from skeverywhere._solvers import devices
@@ -84,6 +86,12 @@ def test_a_small_fit_does_not_touch_cuda(name, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", accelerator)
     model, X, y = CASES[name]()
     assert model.fit(X, y).device_ == "cpu"
+
+
+def test_a_wrapped_estimator_takes_any_rows_beside_an_accelerator(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    model = PointwiseConstrainedRegressor(None, model=Ridge())
+    assert model.fit(pl.DataFrame(X), y).device_ == "cpu"
 
 
 @pytest.mark.parametrize(
