@@ -17,8 +17,10 @@ from skeverywhere import (
     Decreasing,
     Huber,
     Increasing,
+    Indifferent,
     Invariance,
     Kernel,
+    LinearConstraint,
     Module,
     Monotonic,
     PointwiseConstrainedClassifier,
@@ -40,6 +42,7 @@ y = X @ [1.0, -1.0, 0.5] + rng.uniform(-0.5, 0.5, 40)
 two, three = (y > 0).astype(int), np.digitize(y, [-0.7, 0.7])
 X_sparse = sparse.csr_array(X * (np.abs(X) > 0.3))
 X_wide = sparse.hstack([X_sparse, sparse.random(40, 5000, 0.002, random_state=0)], format="csr")
+X_tall = np.random.default_rng(1).normal(size=(7000, 20))  # Too large to be copied whole.
 
 
 def outputs(model, X):
@@ -119,6 +122,13 @@ CASES = {
     "newton, pairs": classifier(model=Spline(3, interactions=1), constraints={"up": Increasing(0)}),
     "newton, polynomial": regressor(model=Polynomial(2), constraints={"up": Increasing(0)}),
     "newton, approximation": regressor(constraints={"near": Approximates(plane, 0.1)}),
+    "newton, indifferent": regressor(model=Spline(4), constraints={"same": Indifferent(2, 0.3)}),
+    "newton, linear constraint": regressor(constraints={"cap": LinearConstraint([1], [None], 1.0)}),
+    "newton, class weights": classifier(0.3, alpha=0.01, class_weight="balanced"),
+    "newton, rows in blocks": regressor(0.4, X=X_tall, y=X_tall[:, 0] + np.sin(X_tall[:, 1])),
+    "newton, blocks and an offset": regressor(
+        Relative(0.5), X=X_tall + 1e4, y=X_tall[:, 0] ** 2 + 1
+    ),
     "newton, stay close": regressor(0.6, objective=StayClose(LinearRegression().fit(X, y))),
     "newton, total variation": regressor(0.6, objective=TotalVariation(), X=X[:, :1]),
     "lbfgs, linear": regressor(0.4, constraints=custom, tol=1e-4),
