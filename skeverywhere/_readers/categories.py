@@ -13,6 +13,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 
+from skeverywhere._readers.origins import dropped_columns
 from skeverywhere._readers.steps import ENCODERS, Walk, transformed, without_warnings
 from skeverywhere._readers.trial_rows import TrialRows
 from skeverywhere._table.domain import Domain
@@ -74,7 +75,7 @@ def with_sets(steps: Sequence[Any], domain: Domain) -> Domain:
     while steps and any(axis.codes for axis in axes):
         # The walk ends at the first encoder of an interval, so those behind it take another.
         present = replace(domain, axes=tuple(axis._replace(missing=False) for axis in axes))
-        walk = Walk(trials := TrialRows.of(present))
+        walk = Walk(trials := TrialRows.of(present, dropped_columns(steps, present)))
         with suppress(TypeError, ValueError):
             walk.chain(steps, present.rows(trials.points))
         if not (encoded := [j for j in walk.encoded if axes[j].codes]):

@@ -1,7 +1,7 @@
-"""Follows raw columns through fitted steps, to the encoders that take them for categories."""
+"""Follows raw columns through fitted steps, to where they are encoded or dropped."""
 
 from collections import UserList
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from sklearn.utils import _safe_indexing
 
 from skeverywhere._readers.steps import ENCODERS
 from skeverywhere._table.columns import Column
+from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import table
 from skeverywhere._table.storing import Storing
 from skeverywhere._table.values import is_missing
@@ -49,10 +50,33 @@ def _side_by_side(step: ColumnTransformer, origins: Origins, learned: Learned) -
     if names := list(getattr(step, "feature_names_in_", ())):
         positions = table("pandas", dict(zip(names, map(Column, positions.T), strict=True)))
     found: dict[int, int] = {}
+    for inner, own, start in _parts(step, positions):
+        part = {k: origins[i] for k, i in enumerate(own) if i in origins}
+        found |= {start + k: j for k, j in follow([inner], part, learned).items()}
+    return found
+
+
+def dropped_columns(steps: Sequence[Any], domain: Domain) -> set[int]:
+    """Return the raw columns that the first step is known never to read, such as an id."""
+    first, *rest = steps or [None]
+    if type(first) is Storing:
+        return dropped_columns(rest, domain)
+    if type(first) is Pipeline:
+        return dropped_columns([inner for _, inner in first.steps], domain)
+    if type(first) is FrozenEstimator:
+        return dropped_columns([first.estimator], domain)
+    keys = domain.keys
+    if type(first) is not ColumnTransformer or first.n_features_in_ != len(keys):
+        return set()
+    if list(getattr(first, "feature_names_in_", keys)) != keys:  # It would find them by name.
+        return set()
+    row = table(domain.container, {key: Column(np.array([j])) for j, key in enumerate(keys)})
+    return set(range(len(keys))).difference(*(own for _, own, _ in _parts(first, row)))
+
+
+def _parts(step: ColumnTransformer, positions: Any) -> Iterator[tuple[Any, list[int], int]]:
+    """Yield each part that has outputs, the positions that it reads, and its first output's."""
     for name, inner, given in step.transformers_:
         if (span := step.output_indices_[name]).start < span.stop:
             columns = given.data if isinstance(given, UserList) else given
-            own = np.ravel(_safe_indexing(positions, columns, axis=1)).tolist()
-            part = {k: origins[i] for k, i in enumerate(own) if i in origins}
-            found |= {span.start + k: j for k, j in follow([inner], part, learned).items()}
-    return found
+            yield inner, np.ravel(_safe_indexing(positions, columns, axis=1)).tolist(), span.start

@@ -9,6 +9,7 @@ import numpy as np
 
 from skeverywhere._core.digits import EPS
 from skeverywhere._forms.claim import Readout
+from skeverywhere._readers.origins import dropped_columns
 from skeverywhere._readers.steps import (
     UnreadableError,
     Walk,
@@ -54,7 +55,7 @@ def read(
     >>> read([StandardScaler().fit(X)], Domain.of(X), np.array).slopes
     array([0.5])
     """
-    trials = TrialRows.of(domain)
+    trials = TrialRows.of(domain, dropped_columns(transformers, domain))
     walk = Walk(trials)
     try:
         table = dense(walk.chain(transformers, to_rows(trials.points)))

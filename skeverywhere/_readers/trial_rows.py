@@ -1,6 +1,6 @@
 """A few rows that show how steps move each input, given that it depends on one column at most."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -40,10 +40,11 @@ class TrialRows:
     rounds: list[Round]
 
     @classmethod
-    def of(cls, domain: Domain) -> Self:
+    def of(cls, domain: Domain, dropped: Container[int] = ()) -> Self:
+        """The levels of `dropped` axes are not tried, since an id has one for each row."""
         parts = [corner := domain.low[None]]
         rounds: list[Round] = []
-        for targets in _targets(domain):
+        for targets in _targets(domain, dropped):
             axes, start = np.array(list(targets), dtype=int), rounds[-1].rows.stop if rounds else 1
             bits = np.arange(max(len(axes).bit_length(), 1))[:, None]
             rows = np.tile(corner, (len(bits), 1))
@@ -84,7 +85,8 @@ class TrialRows:
         for j, axis in enumerate(self.domain.axes):
             if axis.levels is not None:
                 steps = offsets[TO_LEVELS : TO_LEVELS + len(axis.levels) - 1, readout.inputs(j)]
-                readout.tables[j] = np.vstack([np.zeros(steps.shape[1]), steps])
+                readout.tables[j] = np.zeros((len(axis.levels), steps.shape[1]))
+                readout.tables[j][1 : 1 + len(steps)] = steps
             if axis.missing:
                 every = np.array([offsets[TO_MISSING], *spelled.get(j, ())])
                 readout.missing[j] = every[:, readout.inputs(j)]
@@ -97,12 +99,12 @@ class TrialRows:
         return bool((abs(values[-N_CHECKS:] - expected) <= slack).all())
 
 
-def _targets(domain: Domain) -> Iterator[dict[int, float]]:
+def _targets(domain: Domain, dropped: Container[int]) -> Iterator[dict[int, float]]:
     """Yield the coordinate that each axis of a round moves to."""
     axes = list(enumerate(domain.axes))
     yield {j: axis.high for j, axis in axes if axis.levels is None}
     yield {j: np.nan for j, axis in axes if axis.missing}
-    left, k = {j: axis.levels or () for j, axis in axes}, 1
+    left, k = {j: axis.levels or () for j, axis in axes if j not in dropped}, 1
     while left := {j: levels for j, levels in left.items() if len(levels) > k}:
         yield {j: levels[k] for j, levels in left.items()}
         k += 1

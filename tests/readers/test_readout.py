@@ -130,3 +130,19 @@ def test_lost_digits_and_unknown_categories_give_reasons():
     assert "digits" in read([StandardScaler().fit(X)], unit, np.float32)
     levels = Domain((Axis(0, 0.0, 2.0, (0.0, 2.0)),))
     assert "unknown categories" in read([OneHotEncoder().fit(X)], levels, np.array)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, make_pipeline, FrozenEstimator])
+def test_the_labels_of_a_dropped_id_are_not_tried(wrap):
+    frame = pd.DataFrame({"id": [f"c{i}" for i in range(3000)], "town": list("abc") * 1000})
+    # A column that one part drops may be read by another.
+    step = make_column_transformer(("drop", ["id", "town"]), (OrdinalEncoder(), ["town"]))
+    domain, sizes = Domain.of(frame), []
+
+    def to_rows(points):
+        sizes.append(len(points))
+        return domain.rows(points)
+
+    readout = read([wrap(step.fit(frame))], domain, to_rows)
+    assert max(sizes) < 100
+    assert_array_equal(readout.at(domain, domain.points(frame)), step.transform(frame))
