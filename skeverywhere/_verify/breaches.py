@@ -1,7 +1,7 @@
 """How far a requirement fails at given rows, when only its own columns are changed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Survey(NamedTuple):
     """The rows at which a requirement was seen to fail. Other changes may show more of them."""
 
     n_rows: int  # That were examined.
+    n_outside: int  # Those of them that lie outside the domain, and so were not tried.
     sizes: np.ndarray  # Of each failure, beyond what is allowed.
     position: int | None  # Of the row with the largest.
     stencil: np.ndarray | None  # That row, and then the changed copies that show its failure.
@@ -41,11 +42,14 @@ def survey(
         sizes[batch] = np.maximum(sizes[batch], found)
         if found[i := found.argmax()] > largest:
             largest, position, stencil = found[i], int(batch[i]), stencils[i]
-    return Survey(len(examined), sizes[sizes > 0], position, stencil)
+    return Survey(
+        len(examined), len(examined) - len(positions), sizes[sizes > 0], position, stencil
+    )
 
 
-def within(domain: Domain, points: np.ndarray) -> np.ndarray:
-    return np.all(list(map(Axis.contains, domain.axes, points.T)), axis=0)
+def within(domain: Domain, points: np.ndarray, ignored: Container[int] = ()) -> np.ndarray:
+    inside = map(Axis.contains, domain.axes, points.T)
+    return np.all([each | (j in ignored) for j, each in enumerate(inside)], axis=0)
 
 
 def _trial_values(

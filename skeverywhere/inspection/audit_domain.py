@@ -14,12 +14,13 @@ from skeverywhere.box import Box
 from skeverywhere.inspection._displays.requirement import RequirementDisplay, axis_to_draw
 from skeverywhere.inspection.audit_entry import Cells, Entry, Impact
 from skeverywhere.inspection.guarantees import bound_on_rate
-from skeverywhere.inspection.real_rows import points_of, some_inside
+from skeverywhere.inspection.real_rows import points_of, some_inside, unread_columns, widened
 from skeverywhere.inspection.wording import described
 from skeverywhere.requirements import Requirement
 from skeverywhere.verification import Outputs, outputs_of, verify
 
 MOST_LISTED = 50
+NONE_TRIED = "The real rows lie outside the domain, so none was tried"
 
 
 def examined(
@@ -28,10 +29,13 @@ def examined(
     """Verify a requirement unless its verdict is known, and set it beside real rows."""
     verdict = verdict or verify(estimator, asked, box)
     outputs = outputs_of(estimator, asked, box)
+    stated = outputs.domain
+    if verdict.status == "refuted" and (wider := widened(estimator, box, X)) is not box:
+        outputs = outputs_of(estimator, asked, wider)
     domain, points = outputs.domain, points_of(outputs.domain, X)
     entry = Entry(name, described(asked._record()), math.inf, verdict=verdict)
     if not (probes := [] if asked._is_record else asked._probes(domain, outputs.response)):
-        return entry, domain
+        return entry, stated
     entry = entry._replace(statement=asked._statement(domain, outputs.response))
     bases, marks, impact = some_inside(domain, points), points[:0], None
     caption = "Each line is one of the audited rows" if len(bases) else "The line is a middling row"
@@ -45,7 +49,7 @@ def examined(
     multipliers = None if impact else np.empty(0)
     figure = RequirementDisplay._through(asked, outputs, j, bases, marks, multipliers)
     figure.title = f"{caption}, with only {column_words(domain.keys[j])} changed."
-    return entry._replace(impact=impact, figure=figure), domain
+    return entry._replace(impact=impact, figure=figure), stated
 
 
 def _impact(
@@ -53,12 +57,16 @@ def _impact(
 ) -> Impact:
     domain, sizes = outputs.domain, found.sizes
     values = [a.values(x).tolist() for a, x in zip(domain.axes, shown.T, strict=True)]
-    rows = f"{found.n_rows:,} real rows{', drawn at random' * (found.n_rows < n_rows)}"
+    n_tried = found.n_rows - found.n_outside
+    rows = f"{n_tried:,} real rows{', drawn at random' * (found.n_rows < n_rows)}"
+    if found.n_outside:
+        rows += f" ({found.n_outside:,} more lie outside the domain, and were not tried)"
     names = " and ".join(column_words(domain.keys[j]) for j in probe.varied)
     how = f"With other values of {names} tried in each, it" if names else "It"
     median, most = np.quantile(sizes, [0.5, 1]).tolist() if len(sizes) else (math.nan, math.nan)
     if found.position is None:
-        words = f"{how} failed at none of {rows}. The table shows a row that could exist"
+        words = f"{how} failed at none of {rows}" if n_tried else NONE_TRIED
+        words += ". The table shows a row that could exist"
         head, example = "made-up row", []
     else:
         words = (
@@ -104,22 +112,27 @@ def _shown(values: list[Any], fewest: int = 7) -> list[str]:
 
 
 def domain_table(
-    domain: Domain, X: Any, confidence: float, *, is_spanned: bool
+    estimator: Any, domain: Domain, X: Any, confidence: float, *, is_spanned: bool
 ) -> tuple[str, Cells]:
     """Say how many rows a domain leaves out, and list its columns."""
-    outside = bound_on_rate(~within(domain, points_of(domain, X)), confidence)
+    unread = unread_columns(estimator, domain)
+    outside = bound_on_rate(~within(domain, points_of(domain, X), unread), confidence)
     words = (
         f"{outside.n_violated:,} of {outside.n_rows:,} held-out rows lie outside the domain, and "
         f"at most {outside._percent} of new rows will."
     )
     if is_spanned:  # Then the rows have chosen the domain, and say nothing of new ones.
         words = f"{outside.n_violated:,} of the {outside.n_rows:,} rows lie outside the domain."
+    if names := [column_words(domain.keys[j]) for j in sorted(unread)]:
+        words += f" That leaves aside what the model does not read: {_listed(names)}."
     rows = [[str(a.key), "yes" if a.missing else "no", _allowed(a)] for a in domain.axes]
     words = f"The domain is every combination of these values. {words}"
     return words, [["column", "may be missing", "values"], *rows]
 
 
 def _allowed(axis: Axis) -> str:
+    if axis.levels is None and axis.low == axis.high:
+        return f"{axis.low:.12g}"
     if axis.levels is None:
         return f"any number from {axis.low:.12g} to {axis.high:.12g}"
     return _listed(list(map(str, axis.allowed)))

@@ -111,7 +111,8 @@ def audit(
     another requirement against a copy of itself in which only that requirement's columns differ.
     About 125 values of a column are tried, most of them from `X`, so the share may be too low and
     is never too high. Where that would take over 500,000 predictions, the rows are a random sample.
-    A row outside the domain is not affected.
+    A row outside a box that you gave is not tried, nor is one with a label or a missing value that
+    the estimator's `domain_` lacks. A number beyond the training rows is no obstacle.
 
     Examples
     --------
@@ -146,7 +147,8 @@ def audit(
                 entry, found = examined(model, rows, whole, name, requirement, verdict)
             entries.append(entry)
             if found not in domains:
-                domains[found] = domain_table(found, rows, confidence, is_spanned=whole is not box)
+                is_spanned = whole is not box
+                domains[found] = domain_table(model, found, rows, confidence, is_spanned=is_spanned)
 
     subject, on_fit = f"{type(inner).__name__}, on {n_rows:,} rows.", []
     if fit is not None:

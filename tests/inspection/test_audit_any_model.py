@@ -129,8 +129,46 @@ def test_a_failure_that_no_real_row_shows_is_said_to_be_so():
     )
     row, text = report.to_frame().loc["cap"], " ".join(str(report).split())
     assert (row.verdict, row.affected_share, row.example) == ("refuted", 0, [])
-    assert "failed at none of 300 real rows" in text
-    assert f"{(NUMBERS.income < 2).sum()} of the 300 rows lie outside" in text
+    outside = (NUMBERS.income < 2).sum()
+    assert f"failed at none of {300 - outside} real rows ({outside} more lie outside" in text
+    assert f"{outside} of the 300 rows lie outside" in text
+
+
+@pytest.mark.parametrize("container", [pd.DataFrame, pl.from_pandas])
+def test_held_out_rows_with_new_ids_and_later_years_are_tried(container):
+    rows = X.assign(id=[f"c{i}" for i in range(300)], year=np.arange(300) // 100)
+    columns = make_column_transformer(("passthrough", ["income", "debt", "year"]))
+    model = sk.PointwiseConstrainedRegressor(
+        preprocessor=columns, constraints={"up": sk.Increasing("income")}
+    ).fit(container(rows[:200]), y[:200])
+    later, asked = container(rows[200:]), sk.Increasing("debt")
+    report = audit(model, later, constraints={"r": asked})
+    found = report.to_frame().loc["r"]
+    assert found.affected_share == 1
+    real, changed = found.example
+    assert real == rows.iloc[int(real["id"][1:])].to_dict()
+    predictions = model.predict(container(pd.DataFrame([real, changed])))
+    assert abs(np.diff(predictions)) == pytest.approx(found.max_excess)
+    display = RequirementDisplay.from_estimator(model, asked, X=later, ax=Figure().subplots())
+    assert display.marks[:, 1] == pytest.approx(predictions)
+    assert "100 of 100 held-out rows lie outside" in " ".join(str(report).split())
+
+    renamed = container(rows[:200].assign(id="new"))
+    text = " ".join(str(audit(model, renamed)).split())
+    assert " 0 of 200 held-out rows lie outside" in text
+    assert f"does not read: {SEX}, id." in text
+
+
+@pytest.mark.parametrize("is_in_fit", [True, False])
+def test_rows_outside_a_given_box_are_not_said_to_have_been_tried(is_in_fit):
+    box = sk.Box({"income": (20, 30)})
+    model = sk.PointwiseConstrainedRegressor(
+        constraints={"up": sk.Increasing("income")}, domain=box if is_in_fit else None
+    ).fit(NUMBERS, y)
+    asked = {"r": sk.Increasing("debt")}
+    report = audit(model, NUMBERS, constraints=asked, domain=None if is_in_fit else box)
+    assert report.to_frame().affected_rows["r"] == 0
+    assert "so none was tried" in " ".join(str(report).split())
 
 
 def test_an_effect_of_a_missing_value_is_found_and_drawn():

@@ -19,7 +19,7 @@ from skeverywhere.inspection._displays.base import (
     short_label,
     steady,
 )
-from skeverywhere.inspection.real_rows import completed, points_of, some_inside
+from skeverywhere.inspection.real_rows import completed, points_of, some_inside, widened
 from skeverywhere.inspection.wording import described
 from skeverywhere.requirements import Bounded, Requirement
 from skeverywhere.verification import Outputs, outputs_of, verify
@@ -171,6 +171,8 @@ class RequirementDisplay(Display):
                 max_evaluations=max_evaluations,
                 random_state=random_state,
             )
+        if verdict.status == "refuted" and X is not None:
+            outputs = outputs_of(estimator, requirement, widened(estimator, domain, X))
         probes = [] if requirement._is_record else requirement._probes(*outputs[:2])
         if verdict.status == "refuted":
             points, multipliers = outputs.domain.points(verdict.rows), None
