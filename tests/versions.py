@@ -2,5 +2,5 @@
 
 import sklearn
 
-# Earlier ones find no column names in an Arrow table, or in a frame of polars 2.
+# An earlier ColumnTransformer may take no Arrow table, and no frame of polars 2.
 READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)

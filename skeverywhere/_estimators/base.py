@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Tags, get_tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from skeverywhere._core.checks import check_choice
 from skeverywhere._core.group import Group, ProcessGroup
@@ -32,6 +32,7 @@ from skeverywhere._fitting.training_set import TrainingSet
 from skeverywhere._impose.exchange import Exchange
 from skeverywhere._models.boosting import BoostedFunction
 from skeverywhere._models.linear import Identity, LinearFunction
+from skeverywhere._table.header import check_columns
 from skeverywhere.box import Box
 
 
@@ -109,7 +110,7 @@ class BasePointwiseConstrained(CallbackSupportMixin, NestedParameters, ABC):
         check_is_fitted(self)
         encoder = self._result.encoder
         if X is not None and encoder.model._is_tabular:
-            validate_data(self, encoder.raw(X), reset=False, skip_check_array=True)
+            check_columns(self, encoder.raw(X), reset=False)
         return self._result
 
     def violation(self, X: Any, y: Any = None, constraint: str | None = None) -> np.ndarray:

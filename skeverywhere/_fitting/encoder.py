@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import validate_data
 
 from skeverywhere._core.group import Group
 from skeverywhere._core.rows import DenseRows, Rows, Table, is_numeric_array
@@ -38,6 +37,7 @@ from skeverywhere._table.clamping import Clamping
 from skeverywhere._table.columns import column_names, is_frame
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import concatenate, without_dictionaries
+from skeverywhere._table.header import check_columns
 from skeverywhere._table.labels import check_labels, new_labels
 from skeverywhere._table.storing import Storing
 from skeverywhere._verify.prover import Prover
@@ -309,7 +309,7 @@ def _columns(X: Any, model: Model) -> dict[str, object]:
     if model._is_tabular and is_numeric_array(X, 2):
         reader.n_features_in_ = X.shape[1]  # An array has no names to look for.
     elif model._is_tabular:
-        validate_data(reader, X, skip_check_array=True)
+        check_columns(reader, X, reset=True)
     return vars(reader)
 
 

@@ -17,6 +17,7 @@ from sklearn.utils import get_tags
 
 from skeverywhere import Huber, Kernel, Monotonic, Relative, Shift
 from tests.kinds import classification, classifier, every_kind, every_model, regression, regressor
+from tests.versions import READS_ANY_FRAME
 
 # Small whole numbers, which every type holds exactly.
 X, y = regression()
@@ -126,6 +127,7 @@ def test_sparse_rows_with_weights_of_zero(kind, container):
     assert rows.nnz == container(BITS).nnz
 
 
+@pytest.mark.skipif(not READS_ANY_FRAME, reason="scikit-learn 1.6 cannot take rows of one")
 def test_an_arrow_table():
     table = pa.table(frame(X))
     assert_same_model(regressor().fit(table, y, WEIGHT), regressor().fit(X, y, WEIGHT), table)
@@ -151,6 +153,17 @@ def test_other_columns_at_predict(kind):
     assert not hasattr(model.fit(X, y), "feature_names_in_")
     with pytest.raises(ValueError, match="expecting 3 features"):
         model.predict(X[:, :2])
+
+
+@pytest.mark.parametrize("make", [pl.DataFrame, pa.table])
+def test_other_columns_in_other_frames(make, monkeypatch):
+    monkeypatch.delattr(pl.DataFrame, "__dataframe__", raising=False)  # As in polars 2.
+    columns = dict(zip("abc", X.T, strict=True))
+    model = regressor().fit(make(columns), y)
+    assert model.feature_names_in_.tolist() == ["a", "b", "c"]
+    assert_allclose(model.predict(make(columns)), model.predict(frame(X)))
+    with pytest.raises(ValueError, match="feature names should match"):
+        model.predict(make({name: columns[name] for name in "bac"}))
 
 
 @cache
