@@ -1,5 +1,6 @@
 """One rank of test_nn_distributed.py: ``python -m tests.nn_distributed_worker RANK FOLDER``."""
 
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -102,7 +103,7 @@ def main(rank, folder):
 
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # In torch 2.7, destroy_process_group may deadlock.
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import skeverywhere
@@ -38,6 +39,7 @@ def test_the_readme_links_to_files_that_exist():
 
 
 @pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="destroy_process_group may deadlock")
 def test_the_sharded_fit_covers_all_rows():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
