@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import _safe_indexing
 
-from skeverywhere._readers.steps import ENCODERS
+from skeverywhere._readers.steps import ENCODERS, SELECTORS
 from skeverywhere._table.columns import Column
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import table
@@ -37,6 +37,9 @@ def follow(steps: Sequence[Any], origins: Origins, learned: Learned) -> Origins:
                 origins = _side_by_side(step, origins, learned)
             case SimpleImputer():  # It drops a column of which it saw no value.
                 kept = (i for i, value in enumerate(step.statistics_) if not is_missing(value))
+                origins = {k: origins[i] for k, i in enumerate(kept) if i in origins}
+            case _ if isinstance(step, SELECTORS):
+                kept = step.get_support(indices=True).tolist()
                 origins = {k: origins[i] for k, i in enumerate(kept) if i in origins}
             case _:
                 for i, j in origins.items() if isinstance(step, ENCODERS) else ():

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn import feature_selection
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
@@ -34,6 +35,19 @@ from skeverywhere._table.storing import Storing
 from skeverywhere._table.values import is_missing
 
 ENCODERS = (OneHotEncoder, OrdinalEncoder, TargetEncoder)
+SELECTORS = (
+    feature_selection.GenericUnivariateSelect,
+    feature_selection.RFE,
+    feature_selection.RFECV,
+    feature_selection.SelectFdr,
+    feature_selection.SelectFpr,
+    feature_selection.SelectFromModel,
+    feature_selection.SelectFwe,
+    feature_selection.SelectKBest,
+    feature_selection.SelectPercentile,
+    feature_selection.SequentialFeatureSelector,
+    feature_selection.VarianceThreshold,
+)
 
 
 class UnreadableError(ValueError):
@@ -62,7 +76,7 @@ class Walk:
                 raise UnreadableError(
                     type(step).__name__,
                     "is a step that a proof cannot read",
-                    "scikit-learn's scalers, encoders and SimpleImputer in its place",
+                    "scikit-learn's scalers, encoders, selectors and SimpleImputer in its place",
                 )
             X = _READERS[type(step)](self, step, X)
         return X
@@ -138,6 +152,9 @@ class Walk:
             self.add_literal(numbers(X))
         return transformed([step], X)
 
+    def selector(self, step: Any, X: Any) -> Any:
+        return transformed([step], X)
+
     def function(self, step: FunctionTransformer, X: Any) -> Any:
         if step.func is not None:
             remedy = "stating the domain in the transformed columns"
@@ -174,6 +191,7 @@ _READERS: dict[type, Callable[[Walk, Any, Any], Any]] = {
     MaxAbsScaler: Walk.scaler,
     RobustScaler: Walk.scaler,
     **dict.fromkeys(ENCODERS, Walk.encoder),
+    **dict.fromkeys(SELECTORS, Walk.selector),
     Coding: Walk.coding,
     SimpleImputer: Walk.imputer,
     FunctionTransformer: Walk.function,

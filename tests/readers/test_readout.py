@@ -9,8 +9,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.compose import ColumnTransformer, make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.feature_selection import (
+    RFE,
+    SelectFromModel,
+    SelectKBest,
+    VarianceThreshold,
+    f_regression,
+)
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
+from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
@@ -22,6 +30,7 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
+from skeverywhere import Box, Increasing, repair, verify
 from skeverywhere._readers.preprocessor import read
 from skeverywhere._table.domain import Axis, Domain
 
@@ -146,3 +155,25 @@ def test_the_labels_of_a_dropped_id_are_not_tried(wrap):
     readout = read([wrap(step.fit(frame))], domain, to_rows)
     assert max(sizes) < 100
     assert_array_equal(readout.at(domain, domain.points(frame)), step.transform(frame))
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        SelectKBest(f_regression, k=3),
+        VarianceThreshold(0.2),
+        RFE(Ridge(), n_features_to_select=3),
+        SelectFromModel(Ridge()),
+    ],
+)
+def test_a_model_behind_a_selector_is_proved_and_repaired(selector):
+    X = FRAME.drop(columns="pay")
+    columns = make_column_transformer((OneHotEncoder(), ["town"]), remainder=StandardScaler())
+    model = make_pipeline(columns, selector, Ridge()).fit(X, X.noise - X.age / 20)
+    domain = Domain.of(X)
+    readout = read([model[:-1]], domain, domain.rows)
+    assert_allclose(readout.at(domain, domain.points(X)), model[:-1].transform(X), atol=1e-12)
+    assert verify(model, Increasing("noise"), Box.from_rows(X)).status == "proved"
+    fixed, older = repair(model, {"age": Increasing("age")}, X), X.assign(age=X.age + 1)
+    assert (model.predict(older) < model.predict(X)).all()
+    assert (fixed.predict(older) >= fixed.predict(X)).all()
