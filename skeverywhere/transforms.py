@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import date, timedelta
 from numbers import Real
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from skeverywhere._core.parameters import Configurable
 from skeverywhere._table.changes import Change, change_column
-from skeverywhere._table.columns import as_array
+from skeverywhere._table.columns import Column, as_array
 from skeverywhere._table.values import is_missing
 
 __all__ = ["Shift", "Swap"]
@@ -44,8 +44,12 @@ class Shift(Configurable):
 
     def _shifted(self, values: np.ndarray) -> np.ndarray:
         if isinstance(self.by, timedelta | np.timedelta64):
+            by = np.timedelta64(self.by)
             if values.dtype.kind in "mM":
-                return values + np.timedelta64(self.by)
+                return values + by
+            is_known = ~Column(values).gaps()
+            if all(isinstance(value, date | timedelta) for value in values[is_known]):
+                return np.add(values, by.astype("m8[us]").item(), out=values.copy(), where=is_known)
         elif isinstance(self.by, Real) and math.isfinite(self.by):
             if values.dtype == object:
                 values = as_array([np.nan if is_missing(value) else value for value in values])

@@ -100,9 +100,10 @@ def test_swap_finds_a_decimal_in_float32():
     assert Swap({0: {0.1: 2}})(np.float32([[0.1], [3]])).tolist() == [[2], [3]]
 
 
-def test_shift_moves_dates_by_a_timedelta():
-    X = pd.DataFrame({"day": pd.to_datetime(["2020-01-31", None])})
-    expected = pd.DataFrame({"day": pd.to_datetime(["2020-02-01", None])})
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_shift_moves_dates_by_a_timedelta(zone):
+    X = pd.DataFrame({"day": pd.to_datetime(["2020-01-31", None]).tz_localize(zone)})
+    expected = pd.DataFrame({"day": pd.to_datetime(["2020-02-01", None]).tz_localize(zone)})
     assert_frame_equal(Shift("day", timedelta(days=1))(X), expected)
     with pytest.raises(ValueError, match="a timedelta to dates"):
         Shift("day", 1)(X)

@@ -168,8 +168,10 @@ def numeric_rows(X: Any, *, allow_nd: bool = False) -> DenseRows | SparseRows:
         return DenseRows(np.asarray(X))
     try:
         X = check_array(X, "csr", dtype=NUMERIC_TYPES, allow_nd=allow_nd, input_name="X")
-    except ValueError as error:
-        error.add_note("Text and missing values need a preprocessor= that makes numbers of them.")
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            "Text, dates and missing values need a preprocessor= that makes numbers of them."
+        )
         raise
     if not sparse.issparse(X):
         return DenseRows(X)

@@ -27,7 +27,7 @@ class Column(NamedTuple):
     """A column's values, and how they are stored if they are objects."""
 
     values: np.ndarray
-    dtype: str = "object"  # Or bool, str, string, category.
+    dtype: str = "object"  # Or bool, str, string, category, or a type of dates in pandas.
     categories: tuple[Any, ...] | None = None  # Those declared, the unused ones too.
     ordered: bool = False
 
@@ -35,6 +35,10 @@ class Column(NamedTuple):
     def of(cls, series: Any) -> "Column":
         """Read a series of narwhals."""
         dtype = series.dtype
+        if dtype.is_temporal():  # An array of dates would lose their time zone.
+            is_pandas = series.implementation.is_pandas()
+            values = np.fromiter(series.to_list(), object, len(series))
+            return cls(values, str(series.to_native().dtype) if is_pandas else "object")
         if dtype not in (nw.Categorical, nw.Enum):
             # pandas has three kinds of text, each with its own missing value. narwhals has one.
             native = str(getattr(series.to_native(), "dtype", ""))
