@@ -35,7 +35,7 @@ def trace(function: Callable[[Any], Any], domain: Domain) -> Formula | str:
     try:
         with np.errstate(all="ignore"):
             (result,) = np.asarray(unwrapped(function(rows)), dtype=object).ravel()
-        last = Symbol.of(tape, result).position
+        formula = tape.formula(Symbol.of(tape, result).position)
     except AttributeError as error:
         return BLACK_BOX.format(tape.refusal or f"the attribute {error.name!r}")
     except (Exception, SystemExit) as error:  # It was written for numbers, and owes us nothing.
@@ -43,4 +43,4 @@ def trace(function: Callable[[Any], Any], domain: Domain) -> Formula | str:
     finally:
         tape.close()
     # The function may have caught a refusal, and gone another way.
-    return BLACK_BOX.format(tape.refusal) if tape.refusal else tape.formula(last)
+    return BLACK_BOX.format(tape.refusal) if tape.refusal else formula

@@ -3,6 +3,7 @@
 An array holds its symbols in an array of objects, so NumPy itself indexes and broadcasts them.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NoReturn
@@ -42,11 +43,11 @@ class Placeholder(NDArrayOperatorsMixin):
         if name in OPERATIONS and OPERATIONS[name].compute is not ufunc:
             self.tape.refuse(f"another library's {name}")
         result, (target, *_) = self._map(name, *inputs), out or [None]
-        if isinstance(target, Array) or getattr(target, "dtype", None) == np.dtype(object):
+        if isinstance(target, Array | np.ndarray) and unwrapped(target).dtype == object:
             unwrapped(target)[...] = unwrapped(result)
             return target
         if isinstance(target, np.ndarray):  # As in `total += column`, which takes our result.
-            self.tape.borrow(target)
+            self.tape.borrow(target, self._positions(result))
         return result
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
@@ -87,6 +88,19 @@ class Placeholder(NDArrayOperatorsMixin):
             if isinstance(x, Frame) and x.shape == symbols.shape:
                 return Frame(self.tape, symbols, x.columns)
         return self._wrap(symbols[()])
+
+    def _positions(self, x: Any) -> set[int]:
+        return {Symbol.of(self.tape, each).position for each in unwrapped(x).flat}
+
+    def _lacks(self, name: str) -> NoReturn:
+        """Note an attribute that real rows have, since the function may catch the error."""
+        if not name.startswith("_") and any(hasattr(kind, name) for kind in self._kinds()):
+            self.tape.refusal = self.tape.refusal or f"the attribute {name!r}"
+        raise AttributeError(name, name=name)
+
+    def _kinds(self) -> list[type]:
+        """Return the classes for which it may stand."""
+        return [np.ndarray]
 
     def _wrap(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -158,7 +172,7 @@ class Symbol(Placeholder):
     def __getattr__(self, name: str) -> Any:
         """On an array of objects, np.exp calls each one's method of that name."""
         if not isinstance(getattr(np, name, None), np.ufunc):
-            raise AttributeError(name, name=name)
+            self._lacks(name)
         return partial(self._map, name, self)
 
 
@@ -204,7 +218,7 @@ class Array(Placeholder):
             return self._wrap(getattr(self.symbols, name))
         if name in ("reshape", "flatten"):
             return lambda *args: self._wrap(getattr(self.symbols, name)(*args))
-        raise AttributeError(name, name=name)
+        return self._lacks(name)
 
     def copy(self) -> "Array":
         return self._array(self.symbols.copy())
@@ -212,7 +226,8 @@ class Array(Placeholder):
     def astype(self, dtype: Any, copy: bool = True) -> "Array":
         if np.dtype(dtype) != self.dtype:
             self.tape.refuse(f"a conversion to {np.dtype(dtype)}")
-        return self * 1.0
+        is_new = copy or any(map(self.tape.is_condition, self._positions(self)))
+        return self * 1.0 if is_new else self
 
 
 class Series(Array):
@@ -221,12 +236,18 @@ class Series(Array):
     def _array(self, symbols: np.ndarray) -> "Array":
         return Series(self.tape, symbols)
 
+    def _kinds(self) -> list[type]:
+        pandas = sys.modules.get("pandas")
+        return [np.ndarray, pandas.Series, pandas.DataFrame] if pandas else [np.ndarray]
+
     @property
     def values(self) -> Array:
-        return self._array(self.symbols)
+        view = self.symbols.view()
+        view.flags.writeable = False  # Whether a write reaches the frame depends on the release.
+        return self._array(view)
 
     def to_numpy(self, dtype: Any = float, copy: bool = False) -> Array:
-        return self.values.astype(dtype)
+        return self.values.astype(dtype, copy)
 
     def clip(self, *args: Any, **options: Any) -> Any:
         return self._clip(self, *args, **options)
@@ -262,7 +283,14 @@ class Frame(Series):
         if key not in self.columns:
             self.columns.append(key)
             self.symbols = np.column_stack([self.symbols, [None]])
+        self.symbols = self.symbols.copy()  # Views keep the old column.
         self.symbols[:, self.columns.index(key)] = unwrapped(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("columns", ()) and name not in vars(self):
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         return self[name] if name in self.columns else super().__getattr__(name)

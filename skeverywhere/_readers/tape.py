@@ -8,6 +8,7 @@ import numpy as np
 from skeverywhere._forms.formula.steps import COLUMN, NUMBER, OPERATIONS, RAISE, Formula, Step
 
 MOST_STEPS, LARGEST_POWER = 2000, 2**20
+OVERWRITTEN = "an array that was overwritten under another name"
 ON_CONDITIONS = {  # What these mean if every operand is a boolean.
     "invert": "logical_not",
     "bitwise_and": "logical_and",
@@ -24,7 +25,7 @@ class Tape:
         self.refusal, self.is_open = "", True
         self._steps: list[Step] = []
         self._positions: dict[Step, int] = {}
-        self._borrowed: list[tuple[np.ndarray, np.ndarray]] = []
+        self._borrowed: list[tuple[np.ndarray, np.ndarray, set[int]]] = []
 
     def refuse(self, what: str) -> NoReturn:
         self.refusal = self.refusal or what
@@ -37,12 +38,12 @@ class Tape:
         if not isinstance(value, int | float | np.integer | np.float32 | np.bool_):
             self.refuse(f"a value of type {type(value).__name__}")
         if math.isnan(value):
-            self.refuse("NaN, or an array that was overwritten under another name")
+            self.refuse(f"NaN, or {OVERWRITTEN}")
         position = self._record(Step(NUMBER, number=float(value)))
         return self._condition(position) if isinstance(value, bool | np.bool_) else position
 
     def apply(self, name: str, *operands: int) -> int:
-        are_conditions = all(map(self._is_condition, operands))
+        are_conditions = all(map(self.is_condition, operands))
         name = ON_CONDITIONS.get(name, name) if are_conditions else name
         if name not in OPERATIONS:
             self.refuse(name)
@@ -55,16 +56,20 @@ class Tape:
         n = operation.n_conditions
         return self._record(Step(name, (*map(self._condition, operands[:n]), *operands[n:])))
 
-    def borrow(self, array: np.ndarray) -> None:
-        """Spoil an array of numbers that should have received a placeholder, until the end."""
+    def is_condition(self, position: int) -> bool:
+        name = self._steps[position].name
+        return name in OPERATIONS and OPERATIONS[name].is_condition
+
+    def borrow(self, array: np.ndarray, positions: set[int]) -> None:
+        """Spoil an array of numbers that should have received these steps, until the end."""
         if array.dtype != np.float64:
             self.refuse(f"a result that is stored as {array.dtype}")
-        self._borrowed.append((array, array.copy()))
+        self._borrowed.append((array, array.copy(), positions))
         array[...] = np.nan
 
     def close(self) -> None:
         self.is_open = False
-        for array, values in reversed(self._borrowed):
+        for array, values, _ in reversed(self._borrowed):
             array[...] = values
 
     def formula(self, last: int) -> Formula:
@@ -72,6 +77,9 @@ class Tape:
         needed = {last}
         for i in range(last, -1, -1):
             needed.update(self._steps[i].operands if i in needed else ())
+        # A comparison or `nansum` makes numbers of a spoiled array, and so loses those steps.
+        if any(needed.isdisjoint(positions) for *_, positions in self._borrowed):
+            self.refuse(OVERWRITTEN)
         new = {old: i for i, old in enumerate(sorted(needed))}
         steps = (self._steps[old] for old in new)
         return Formula(tuple(s._replace(operands=tuple(new[j] for j in s.operands)) for s in steps))
@@ -84,11 +92,7 @@ class Tape:
             self._steps.append(step)
         return self._positions[step]
 
-    def _is_condition(self, position: int) -> bool:
-        name = self._steps[position].name
-        return name in OPERATIONS and OPERATIONS[name].is_condition
-
     def _condition(self, position: int) -> int:
-        if self._is_condition(position):
+        if self.is_condition(position):
             return position
         return self.apply("not_equal", position, self.number(0))

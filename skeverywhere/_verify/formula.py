@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from skeverywhere._core.digits import EPS
-from skeverywhere._forms.base import unclipped
+from skeverywhere._forms.additive import Line
+from skeverywhere._forms.base import Form, unclipped
 from skeverywhere._forms.branch_and_bound import FAILS, bound_maximum
 from skeverywhere._forms.claim import Attempt
 from skeverywhere._forms.formula.elementary import flint
@@ -14,6 +15,7 @@ from skeverywhere._forms.formula.error import LINKS, ErrorBound, columns_on
 from skeverywhere._forms.formula.pieces import pieces_of
 from skeverywhere._forms.formula.steps import Formula
 from skeverywhere._forms.formula.taylor import basis_of
+from skeverywhere._forms.single_line import SingleLine
 from skeverywhere._readers.formula import trace
 from skeverywhere._readers.preprocessor import read
 from skeverywhere._table.domain import Domain
@@ -38,7 +40,7 @@ class Traced(Reference):
 
     def prove(self, subject: Subject, claim: Distance) -> Attempt:
         domain, prover = self.domain, subject.prover
-        pieces = pieces_of(unclipped(subject.form), claim.weights)
+        pieces = pieces_of(_as_computed(unclipped(subject.form), domain), claim.weights)
         if isinstance(pieces, str):
             return Attempt.failure(domain, pieces)
         if type(claim.link) not in LINKS:
@@ -94,6 +96,14 @@ def _traced(function: Any, domain: Domain) -> Reference | None:
     except ImportError as error:
         return Opaque(str(error))
     return Traced(formula, domain)
+
+
+def _as_computed(form: Form, domain: Domain) -> Form:
+    """scikit-learn computes a line in float32 if its coefficients and rows are that narrow."""
+    if type(form) is not Line or not any(a.dtype in ("float16", "float32") for a in domain.axes):
+        return form
+    is_single = (form.coef.astype(np.float32) == form.coef).all()
+    return SingleLine(form.coef, form.intercept) if is_single else form
 
 
 def _extent(domain: Domain) -> list[tuple[Any, ...]]:

@@ -6,8 +6,10 @@ import sys
 
 import numpy as np
 import pytest
+import xgboost as xgb
 from scipy.special import erf, expit
 from sklearn.base import clone
+from sklearn.linear_model import LinearRegression
 from sklearn.preprocessing import StandardScaler
 
 from skeverywhere import (
@@ -110,6 +112,23 @@ def test_a_model_behind_a_scaler_and_a_link():
 
 
 @pytest.mark.parametrize(
+    "model", [LinearRegression(), xgb.XGBRegressor(booster="gblinear", base_score=0, n_jobs=1)]
+)
+def test_the_bound_allows_for_a_line_that_computes_in_float32(model):
+    rows = np.random.default_rng(0).uniform(10, 11, (2000, 2)).astype(np.float32)
+    model = clone(model).fit(rows, rows[:, 0] - 0.7 * rows[:, 1])
+    coef, intercept = np.ravel(model.coef_).astype(float), float(np.ravel(model.intercept_)[0])
+
+    def function(X):
+        return X @ coef + intercept
+
+    worst = abs(model.predict(rows) - function(rows)).max()
+    found = judged(model, function, worst + 1e-3, Box.from_rows(rows))
+    assert found.status == "proved" and worst <= found.bound
+    assert judged(model, function, 0.999 * worst, Box.from_rows(rows)).status != "proved"
+
+
+@pytest.mark.parametrize(
     "flaw",
     [
         spike,
@@ -188,10 +207,40 @@ def with_a_new_column(X):
     return (X[["c", "a"]] ** 2).sum(axis=1) + np.exp(X)["b"]
 
 
+def by_attribute(X):
+    X.a += X.b
+    return X["a"]
+
+
+def replaced(X):
+    old = X.iloc[:, 0]
+    X["a"] = 2 * X["b"]
+    return old + X["a"]
+
+
+def uncopied(X):
+    x, is_high = X[:, 0].astype(float, copy=False), (X[:, 1] > 0.5).astype(float, copy=False)
+    x += is_high + is_high
+    return X[:, 0]
+
+
+def row_by_row(X):
+    totals = []
+    for a, b in X:
+        a += b
+        totals.append(a)
+    return totals
+
+
 @pytest.mark.parametrize(
     ("function", "box"),
     [
         (in_place, SQUARE),
+        (by_attribute, NAMED),
+        (replaced, NAMED),
+        (uncopied, SQUARE),
+        (row_by_row, SQUARE),
+        (lambda X: (X.to_numpy() if hasattr(X, "columns") else X)[:, 0], SQUARE),
         (lambda X: np.exp(np.asarray(X) @ [1, -2]) ** 0.5, SQUARE),
         (lambda X: np.linalg.norm(X - [0.3, 0.6], axis=1, keepdims=True), SQUARE),
         (lambda X: X.prod(axis=1) + X.mean(axis=-1) - X.max(axis=1) + np.min(X.T, 0), SQUARE),
@@ -236,12 +285,52 @@ def aliased(X):
     return exp(X) + extra
 
 
+def compared(X):
+    peak = np.zeros(len(X))
+    np.maximum(peak, spike(X[:, 0], 1e-12), out=peak)
+    return exp(X) + (peak > 0.5)
+
+
+def through_a_view(X):
+    parts = np.zeros((len(X), 2))
+    last = parts[:, 1]
+    last += spike(X[:, 0], 1e-12)
+    return exp(X) + np.nansum(parts, axis=1)
+
+
+def with_a_fallback(X):
+    try:
+        return exp(X) + spike(X[:, 0], 1e-12).round(3)
+    except AttributeError:
+        return exp(X)
+
+
+def on_a_series(X):
+    return X["a"] + (X["a"].between(PLACE, PLACE) if hasattr(X["a"], "between") else 0)
+
+
+def on_a_view(X):
+    column = X.iloc[:, 0]
+    column += 1
+    return X["a"]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"), [(on_a_series, "between"), (on_a_view, "read-only")]
+)
+def test_what_a_frame_may_do_in_another_way_is_not_read(function, words):
+    assert words in trace(function, NAMED._to_domain(None))
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
         (looping, "a branch on a value"),
         (forgiving, "plain numbers"),
         (aliased, "overwritten"),
+        (compared, "overwritten"),
+        (through_a_view, "overwritten"),
+        (with_a_fallback, "'round'"),
         (lambda X: [math.exp(x) for x in X[:, 0]], "plain numbers"),
         (lambda X: np.interp(X[:, 0], POINTS[:, 0], exp(POINTS)), "interp"),
         (lambda X: exp(X) + np.floor(X[:, 0] / 2), "floor"),

@@ -19,6 +19,7 @@ from skeverywhere._forms.polynomial import (
     PolynomialBound,
     growth,
 )
+from skeverywhere._forms.single_line import EPS32, SingleLine
 from skeverywhere._forms.spline_basis import CurveBasis
 
 OTHER_MODEL = "An error is proved only for a linear model, a Polynomial or a Spline of numbers."
@@ -47,15 +48,17 @@ class Pieces:
     breaks: Mapping[int, np.ndarray] = MappingProxyType({})  # Of inputs, between polynomials.
     work = 0  # For a box, in steps of a formula on one term of a Taylor model.
 
-    def __init__(self, form: Line, weights: np.ndarray) -> None:
+    def __init__(self, form: Line, weights: np.ndarray, eps: float = EPS) -> None:
         self._coef = weights @ np.column_stack([form.intercept, form.coef])
+        self._eps = eps  # Of the numbers in which `predict` computes.
 
     def __call__(self, patch: Patch) -> Iterator[Piece]:
         intercept, slopes = self._coef[0], self._coef[1:]
         coef = np.vstack([intercept + slopes @ patch.center, slopes[:, None] * patch.radius])
         size = abs(intercept) + abs(slopes) @ (abs(patch.center) + abs(patch.radius))
         exponents = np.eye(len(coef), len(slopes), -1, dtype=int)
-        yield Piece(exponents, coef, (len(coef) + 2) * EPS * size, np.zeros_like(patch.center))
+        error = (len(coef) + 2) * self._eps * size
+        yield Piece(exponents, coef, error, np.zeros_like(patch.center))
 
 
 class PolynomialPieces(Pieces):
@@ -192,6 +195,11 @@ def _(form: Unread, weights: np.ndarray) -> Pieces | str:
 @pieces_of.register
 def _(form: Line, weights: np.ndarray) -> Pieces | str:
     return Pieces(form, weights)
+
+
+@pieces_of.register
+def _(form: SingleLine, weights: np.ndarray) -> Pieces | str:
+    return Pieces(form, weights, EPS32)
 
 
 @pieces_of.register
