@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_count
+from skeverywhere._core.extras import require
 from skeverywhere._core.group import Group
 from skeverywhere._core.threads import one_blas_thread
 from skeverywhere._core.torch_defaults import torch_defaults
@@ -134,9 +135,9 @@ def approximate(
     if max_evaluations is not None:
         budget = check_count("max_evaluations", max_evaluations, minimum=16)
     seed = int(check_random_state(random_state).randint(2**31 - 1))
-    evaluations = Evaluations(
-        function, domain._to_domain(None), budget, np.random.default_rng(seed)
-    )
+    if (layout := domain._to_domain(None)).container == "pandas":
+        require("pandas", "A box with named columns")
+    evaluations = Evaluations(function, layout, budget, np.random.default_rng(seed))
     estimator = PointwiseConstrainedRegressor(
         None,
         np.inf,

@@ -7,6 +7,7 @@ move or change their names. A new field needs a default on its class, which give
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
@@ -130,7 +131,11 @@ def _with_frames(result: Result, convert: Callable[[Domain, Any], Any]) -> Resul
 
 
 def _as_rows(domain: Domain, stored: Any) -> Any:
-    return domain.rows(stored) if isinstance(stored, np.ndarray) else stored  # Format 2 has frames.
+    if not isinstance(stored, np.ndarray):  # Format 2 has frames.
+        return stored
+    # A service need not have the library whose frames were used for training.
+    container = domain.container if find_spec(domain.container) else "numpy"
+    return replace(domain, container=container).rows(stored)
 
 
 def restored(estimator: object, state: State) -> State:

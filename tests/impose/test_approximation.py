@@ -1,6 +1,7 @@
 """Approximations of a function, checked on grids and against the theory of best approximation."""
 
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
@@ -377,3 +378,9 @@ def test_verify_compares_a_classifiers_probability_with_the_function():
     for tolerance, status in (0.11, "searched"), (0.09, "refuted"):
         verdict = verify(model, Approximates(drifting, tolerance), Box.from_rows(X))
         assert (verdict.status, verdict.worst) == (status, pytest.approx(0.1))
+
+
+def test_named_columns_name_the_extra_that_they_need(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ImportError, match=r"named columns needs pandas.*skeverywhere\[inspect\]"):
+        approximate(lambda X: X["a"], Box({"a": (0, 1)}), 0.1)

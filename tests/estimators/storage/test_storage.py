@@ -164,3 +164,22 @@ def test_a_fitted_model_holds_no_training_rows(kind):
         assert counts[1] == 0
         # Landmarks, knots, and the median that stands for a missing value.
         assert max(counts) == {"kernel": 12, "spline": 4, "boosting": 1}.get(kind, 0)
+
+
+def test_a_model_opens_without_the_library_of_its_training_rows(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"load": rng.random(60), "alloy": rng.choice(["a", "b"], 60)})
+    model = skeverywhere.PointwiseConstrainedRegressor(
+        model="spline", constraints={"cap": skeverywhere.Bounded(upper=0.9)}
+    ).fit(X, np.sin(2.5 * X["load"]))
+    stored, rows, expected = pickle.dumps(model), X.to_numpy(), model.predict(X)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "pandas", None)
+        loaded = pickle.loads(stored)
+        again = pickle.dumps(loaded)
+        with pytest.warns(UserWarning, match="feature names"):
+            assert_array_equal(loaded.predict(rows), expected)
+    points = model.constraints_["cap"].points_
+    assert len(points)
+    assert_array_equal(loaded.constraints_["cap"].points_, points.to_numpy())
+    assert pickle.loads(again).constraints_["cap"].points_.equals(points)
