@@ -108,6 +108,11 @@ def _categories(key: Any, parts: Sequence[np.ndarray], known: Axis | None) -> Ax
     values = [plain(value) for part in parts for value in part.tolist()]
     labels = [value for value in values if not is_missing(value)]
     if all(isinstance(label, Real) for label in labels):
+        if inexact := [label for label in labels if float(label) != label]:
+            raise ValueError(
+                f"Column {key!r} has the category {inexact[0]}, which a float64 cannot hold. "
+                "Convert the column to text, and fit again."
+            )
         is_object = parts[0].dtype == object and known is None
         axis = Axis(key, 0.0, 0.0, dtype="object" if is_object else "int")
         return axis.with_values(labels or [0])

@@ -13,7 +13,7 @@ from skeverywhere._fitting.result import Result
 from skeverywhere._readers.registry import form_of
 from skeverywhere._verify.response import Response
 from skeverywhere.box import Box
-from skeverywhere.export.coverage import exportable
+from skeverywhere.export.coverage import check_predicts_as_usual, exportable
 from skeverywhere.export.onnx_forms import outputs_of
 from skeverywhere.export.onnx_graph import IR_VERSION, OPSETS, Graph, Value
 from skeverywhere.export.onnx_inputs import declared, inputs, numbers
@@ -52,9 +52,9 @@ def export_onnx(estimator: Any) -> "onnx.ModelProto":
     a label in training stays that label.
 
     A graph cannot raise an error. Where `predict` would, such as for a new label that an encoder
-    refuses, the prediction or the probabilities are NaN, and the label means nothing. A label in
-    another spelling is a new one. A Pipeline does not record the type of a column that it drops, so
-    that input is float64, and any number will do.
+    refuses, the prediction or the probabilities are NaN, and the label means nothing. Infinite
+    numbers are not refused. A label in another spelling is a new one. A Pipeline does not record
+    the type of a column that it drops, so that input is float64, and any number will do.
 
     Examples
     --------
@@ -67,6 +67,7 @@ def export_onnx(estimator: Any) -> "onnx.ModelProto":
     [array([21.])]
     """
     result = unwrap(estimator).result
+    check_predicts_as_usual(estimator)
     form, columns = exportable(result, outputs_of.registry, "export_onnx"), RawColumns.of(estimator)
     texts = () if columns.encoding.before else (result.summary or {}).get("texts", ())
     given, returned = declared(columns.layout, texts), _returned(result)

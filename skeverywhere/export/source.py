@@ -14,6 +14,7 @@ from skeverywhere._estimators.unwrap import innermost, unwrap
 from skeverywhere._fitting.result import Result
 from skeverywhere._table.domain import Axis, Domain
 from skeverywhere.box import Box
+from skeverywhere.export.coverage import check_predicts_as_usual
 from skeverywhere.export.program import Link, Program, one_output
 from skeverywhere.export.rounding import SAFETY, endangered, guessed, is_coarse, measured
 from skeverywhere.export.syntax import C_TYPES, check_name, quoted
@@ -71,8 +72,9 @@ def export_c(
     -----
     A classifier, or a model with a log link, needs the C maths library. A label of text is passed
     as its number in the comment, a new label as −1, and a missing value as NaN. The result is NaN
-    where `predict` would raise an error, and for a spline where a number is missing that never was
-    in training. Trees split exactly on the numbers that the function is given.
+    where `predict` would refuse a label or a missing value, and for a spline where a number is
+    missing that never was in training. Infinite numbers are not refused. Trees split exactly on the
+    numbers that the function is given.
 
     Constants are in hexadecimal, which every compiler reads as the same number. The function clamps
     the columns and clips the result as the estimator does, so rounding cannot break
@@ -108,6 +110,7 @@ def export_c(
     check_choice("dtype", dtype, C_TYPES)
     result = unwrap(estimator).result
     one_output(result)
+    check_predicts_as_usual(estimator)
     columns = RawColumns.of(estimator)
     if max(len(columns.layout.axes), len(columns.sources)) > MOST_COLUMNS:
         raise ValueError(f"export_c takes {MOST_COLUMNS:,} columns, before and after any encoder.")

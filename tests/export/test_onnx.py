@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnxruntime import InferenceSession, SessionOptions
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
 
 import skeverywhere as sk
@@ -140,6 +140,32 @@ def test_what_predict_refuses_gives_nan():
 def test_what_cannot_be_exported_is_named(model, name, message):
     with pytest.raises(ValueError, match=message):
         export_onnx(model.fit(X[["age"]].set_axis([name], axis=1), y))
+
+
+@pytest.mark.parametrize("export", [export_onnx, sk.export_c])
+def test_a_subclass_is_refused_only_if_it_predicts_in_its_own_way(export):
+    class Named(sk.PointwiseConstrainedRegressor):
+        pass
+
+    class InCents(Pipeline):
+        def predict(self, X):
+            return 100 * super().predict(X)
+
+    model = Named(None).fit(X[["age"]], y)
+    assert export(model)
+    with pytest.raises(ValueError, match="InCents has a predict of its own"):
+        export(InCents([("model", model)]))
+    model.predict = np.zeros_like
+    with pytest.raises(ValueError, match="Named has a predict of its own"):
+        export(make_pipeline(model))
+
+
+@pytest.mark.parametrize("use", [export_onnx, sk.export_c, sk.inspection.effects])
+def test_a_category_that_no_float_holds_is_refused(use):
+    rows = X[["age"]].assign(shop=2**62 + 1 + 4096 * (np.arange(len(X)) % 2))
+    encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["shop"]))
+    with pytest.raises(ValueError, match=f"'shop' has the category {2**62 + 1}"):
+        use(sk.PointwiseConstrainedRegressor(None, preprocessor=encoder).fit(rows, y))
 
 
 def test_the_extra_is_named(monkeypatch):
