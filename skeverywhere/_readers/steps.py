@@ -166,6 +166,9 @@ class Walk:
             self.encoded.update(intervals)
             fault = f"takes column {self.trials.domain.axes[intervals[0]].key!r} for categories"
             raise UnreadableError(name, fault, "a set of values for it in the domain")
+        if (abs(values) >= 2.0**53).any():  # A domain holds floats, which would be new categories.
+            fault = "has categories too large for a float64 to hold exactly"
+            raise UnreadableError(name, fault, "converting them to text")
 
     def add_literal(self, values: np.ndarray) -> None:
         if not self.is_stored:

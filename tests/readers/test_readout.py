@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.compose import ColumnTransformer, make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.feature_selection import (
     RFE,
     SelectFromModel,
@@ -30,7 +31,7 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
-from skeverywhere import Box, Increasing, repair, verify
+from skeverywhere import Box, Increasing, Indifferent, repair, verify
 from skeverywhere._readers.preprocessor import read
 from skeverywhere._table.domain import Axis, Domain
 
@@ -177,3 +178,19 @@ def test_a_model_behind_a_selector_is_proved_and_repaired(selector):
     fixed, older = repair(model, {"age": Increasing("age")}, X), X.assign(age=X.age + 1)
     assert (model.predict(older) < model.predict(X)).all()
     assert (fixed.predict(older) >= fixed.predict(X)).all()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        make_pipeline(OneHotEncoder(handle_unknown="ignore", sparse_output=False), Ridge()),
+        HistGradientBoostingRegressor(max_iter=5, categorical_features=["shop"]),
+    ],
+)
+def test_categories_that_no_float_holds_are_not_proved_to_have_no_effect(model):
+    y = np.arange(100) % 2
+    X = pd.DataFrame({"shop": 2**62 + 1 + 4096 * y})
+    assert np.ptp(model.fit(X, y).predict(X)) > 0.1
+    assert verify(model, Indifferent("shop", 0.1), Box.from_rows(X)).status != "proved"
+    X = X.astype(str)
+    assert verify(model.fit(X, y), Indifferent("shop", 0.1), Box.from_rows(X)).status == "refuted"
