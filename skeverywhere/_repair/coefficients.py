@@ -13,6 +13,9 @@ from skeverywhere._forms.single_line import ranges
 from skeverywhere._repair.unknowns import Inequalities, Unknowns
 
 RIDGE = 1e-8  # Decides between lines that agree on the rows.
+# One-hot columns make the Hessian nearly singular. Without proximal steps, rounding then makes the
+# two sides of an equality seem to conflict.
+PROXIMAL = 1e-3
 NEGLIGIBLE = 1e-10  # Of the outputs' spread. A coefficient with less effect is meant to be zero.
 
 
@@ -78,6 +81,7 @@ class Coefficients(Unknowns):
             matrix / lengths[:, None],
             room / lengths,
             primal_tol=1e-11,
+            eps_prox=PROXIMAL,
         )
         if flag < 1:
             return None
