@@ -7,11 +7,12 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils import check_random_state
 
 from skeverywhere._core.checks import check_count
 from skeverywhere._table.columns import Column, columns, position
-from skeverywhere._table.domain import Axis, Domain
+from skeverywhere._table.domain import NARROW, Axis, Domain
 from skeverywhere._table.values import is_missing, listed, plain
 
 __all__ = ["Box"]
@@ -75,7 +76,8 @@ class Box:
         >>> Box.from_rows([[1, "a"], [3, "b"], [None, "a"]])
         Box({0: (1.0, 3.0) or missing, 1: {'a', 'b'}})
         """
-        return cls._from_domain(Domain.of(X, with_codes=True))
+        domain = Domain.of(X, with_codes=True)
+        return cls._from_domain(replace(domain, is_sparse=sparse.issparse(X)))
 
     def sample(self, n: int, random_state: Any = None) -> Any:
         """Draw rows uniformly. A column that may be missing is so in a tenth of them.
@@ -185,10 +187,12 @@ class Box:
 
     def __getstate__(self) -> dict[str, Any]:
         axes = [axis._asdict() for axis in self._domain.axes]
-        return {"axes": axes, "container": self._domain.container, "is_table": self._is_table}
+        state = {"axes": axes, "container": self._domain.container, "is_table": self._is_table}
+        return state | {"is_sparse": self._domain.is_sparse}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._domain = Domain(tuple(Axis(**axis) for axis in state["axes"]), state["container"])
+        axes = tuple(Axis(**axis) for axis in state["axes"])
+        self._domain = Domain(axes, state["container"], state.get("is_sparse", False))
         self._is_table = state["is_table"]
 
     def __sklearn_clone__(self) -> Self:
@@ -241,7 +245,9 @@ def _stored_as(axis: Axis, column: Axis) -> Axis:
                 f"Column {column.key!r} holds categories, so it needs a set of values, not an "
                 f"interval. It has {listed(column.allowed)}."
             )
-        return axis._replace(key=column.key)
+        return axis._replace(
+            key=column.key, dtype=(column if column.dtype in NARROW else axis).dtype
+        )
     if not column.has_labels and not all(isinstance(value, Real) for value in axis.allowed):
         raise ValueError(
             f"Column {column.key!r} holds numbers, but the box allows {listed(axis.allowed)}."

@@ -24,11 +24,13 @@ from skeverywhere._repair.demands import Cases, Demand, Version, demand_of
 from skeverywhere._repair.leaves import Leaves, Probabilities
 from skeverywhere._repair.rounds import repaired
 from skeverywhere._repair.unknowns import Unknowns
+from skeverywhere._table.columns import column_names, is_frame
+from skeverywhere._table.values import listed
 from skeverywhere._verify.progress import PATIENCE
 from skeverywhere.box import Box
 from skeverywhere.constraints import RequiredCases
 from skeverywhere.requirements import Bounded, Decreasing, Increasing, Indifferent, Slope
-from skeverywhere.verification import Outputs, _subject, outputs_of
+from skeverywhere.verification import SPARSE_ROWS, Outputs, _subject, outputs_of
 
 __all__ = ["repair"]
 
@@ -102,9 +104,13 @@ def repair(
 
     def inputs_of(rows: Any) -> np.ndarray:
         if reading.on_sparse and not steps and sparse.issparse(rows):
+            raise ValueError(f"{SPARSE_ROWS}.")
+        # Steps find their columns by name, but a form takes them by position.
+        has_names = is_frame(rows) and outputs.domain.container != "numpy"
+        if has_names and not steps and (names := column_names(rows)) != outputs.domain.keys:
             raise ValueError(
-                f"{type(inner).__name__} takes the zeros of a sparse matrix for missing values. "
-                "Pass dense rows, with NaN in their place."
+                f"The rows have the columns {listed(names)}. Give them those of the fit, in the "
+                f"same order: {listed(outputs.domain.keys)}."
             )
         return np.asarray(dense(transformed([*steps, *reading.steps], rows)), dtype=np.float64)
 

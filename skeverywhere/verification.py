@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from skeverywhere._estimators.unwrap import innermost, is_constrained, read_thro
 from skeverywhere._forms.base import Unread, unclipped
 from skeverywhere._forms.claim import Attempt
 from skeverywhere._forms.distance import Prediction, is_comparable, prove_distance
-from skeverywhere._readers.agreement import agrees
+from skeverywhere._readers.agreement import agrees, precision_matters
 from skeverywhere._readers.categories import with_sets
 from skeverywhere._readers.registry import Reading
 from skeverywhere._readers.steps import transformed
@@ -41,6 +42,14 @@ MAX_EVALUATIONS = 50_000
 MAX_CELLS = 10_000_000  # Rows times columns, which limits the search on a wide table.
 TINY = float(np.finfo(np.float64).tiny)
 PROBABILITIES = "A bound on a probability is proved only for a forest, or for two classes' logit."
+PRECISION = (
+    "in float32, the steps put a value of the domain on the other side of a split than in float64; "
+    "fitting and predicting on float64 columns would allow a proof"
+)
+SPARSE_ROWS = (
+    "XGBoost takes the zeros of a sparse matrix for missing values, and a proof is about dense "
+    "rows; set_params(missing=0) makes it read both alike, which would allow one"
+)
 
 
 def verify(
@@ -134,20 +143,23 @@ class Outputs(NamedTuple):
 
 def _subject(estimator: Any, outputs: Outputs) -> Subject:
     steps, domain, evaluate = innermost(estimator)[0], outputs.domain, outputs.evaluate
-    if outputs.reading is None:
+    if (reading := outputs.reading) is None:
         result = unwrap(estimator).result
         prover = result.encoder.prover(domain, steps)
         form = prover.form(result.function)
         form = Unread(PROBABILITIES) if outputs.method == "predict_proba" else form
-        return Subject(evaluate, prover.confirmed(form, evaluate), prover, outputs.enclose)
-    form = outputs.reading.form
-    # The steps matter only if the model behind them can be read.
-    steps = [*steps, *outputs.reading.steps]
-    prover = Prover(domain, form.reason if isinstance(form, Unread) else steps)
-    if isinstance(prover.readout, str):
-        form = Unread(prover.readout)
-    elif not agrees(form, domain, prover.readout, evaluate):
-        form = Unread(MISREAD)
+        form = prover.confirmed(form, evaluate)
+    else:
+        form, every = reading.form, _all_steps(estimator, reading)
+        # The steps matter only if the model behind them can be read.
+        prover = Prover(domain, form.reason if isinstance(form, Unread) else every)
+        if isinstance(prover.readout, str):
+            form = Unread(prover.readout)
+        elif not agrees(form, domain, prover.readout, evaluate):
+            form = Unread(MISREAD)
+    at_values = reading is not None and reading.splits_at_values
+    if steps and precision_matters(unclipped(form), domain, prover.scope.readout, at_values):
+        form = Unread(PRECISION)
     return Subject(evaluate, form, prover, outputs.enclose)
 
 
@@ -161,7 +173,8 @@ def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
     if isinstance(estimator, BaseEstimator):
         check_is_fitted(estimator)
     reading = None if is_constrained(estimator) else read_through(estimator)
-    domain, labels = _domain(estimator, box, reading), _labels(estimator)
+    other = _model_of(getattr(requirement, "function", None))
+    domain, labels = _domain(estimator, box, reading, other), _labels(estimator)
     method = _method(estimator, requirement, labels)
     call = _on_points(getattr(estimator, method), domain)
 
@@ -211,8 +224,12 @@ def _as_read(
     """Return the outputs of a reading's form, or why the requirement is not about those."""
     domain, (_, _, labels, *_), link = plain.domain, plain.response, reading.link
     steps = innermost(estimator)[0]
-    if reading.on_sparse and sparse.issparse(transformed(steps, domain.rows(domain.low[None]))):
-        reading = reading._replace(form=reading.on_sparse())
+    if reading.on_sparse:
+        row = domain.rows(domain.low[None])
+        if sparse.issparse(transformed(steps, row)):
+            reading = reading._replace(form=reading.on_sparse())
+        elif domain.is_sparse and sparse.issparse(transformed(steps, sparse.csr_matrix(row))):
+            reading = reading._replace(form=Unread(SPARSE_ROWS))
     scores, reading = reading.scores, reading._replace(scores=getattr(estimator, plain.method))
     if reading.are_probabilities:
         response = plain.response._replace(score="probability", are_probabilities=True)
@@ -277,13 +294,26 @@ def _method(estimator: Any, requirement: Requirement, labels: list[Any]) -> str:
     )
 
 
-def _domain(estimator: Any, box: Box | None, reading: Reading | None = None) -> Domain:
-    domain = _laid_out(estimator, box)
+def _domain(
+    estimator: Any, box: Box | None, reading: Reading | None = None, other: Any = None
+) -> Domain:
+    """Whole numbers are a set where the estimator encodes them, or another that gets its rows."""
+    given = _laid_out(estimator, box, reading)
+    domain = with_sets(_all_steps(estimator, reading), given)
+    with suppress(TypeError, ValueError):  # There is no other, or it cannot be read.
+        check_is_fitted(other)
+        steps = _all_steps(other, None if is_constrained(other) else read_through(other))
+        pairs = zip(domain.axes, with_sets(steps, given).axes, strict=True)
+        domain = replace(domain, axes=tuple(own if own.levels else axis for own, axis in pairs))
+    return domain
+
+
+def _all_steps(estimator: Any, reading: Reading | None) -> list[Any]:
     own = unwrap(estimator).result.encoder.steps if reading is None else reading.steps
-    return with_sets([*innermost(estimator)[0], *own], domain)
+    return [*innermost(estimator)[0], *own]
 
 
-def _laid_out(estimator: Any, box: Box | None) -> Domain:
+def _laid_out(estimator: Any, box: Box | None, reading: Reading | None) -> Domain:
     if box is not None and not isinstance(box, Box):
         raise TypeError(
             f"domain must be a Box or None; got {type(box).__name__}. Use Box({{...}}) for a dict, "
@@ -298,12 +328,16 @@ def _laid_out(estimator: Any, box: Box | None) -> Domain:
         if transformers and hasattr(inner, "domain_"):
             why = "has a domain_ only in the columns that its transformers make"
         raise ValueError(f"The estimator {why}. Pass domain=, such as Box.from_rows(X).")
-    names = getattr(estimator, "feature_names_in_", None)
+    # A Pipeline that starts with "passthrough" hides the names.
+    first = estimator if hasattr(estimator, "feature_names_in_") else [*transformers, inner][0]
+    names = getattr(first, "feature_names_in_", None)
+    if names is None and reading and not transformers and box._domain.container != "numpy":
+        names = reading.names
     if names is None:
         return box._to_domain(getattr(estimator, "n_features_in_", None))
-    # LightGBM reports names with underscores for spaces.
+    # LightGBM and XGBoost make text of every name, and LightGBM has underscores for spaces.
     keys = box._domain.keys
-    spelled = {key.replace(" ", "_"): key for key in keys if isinstance(key, str)}
+    spelled = {str(key).replace(" ", "_"): key for key in keys if box._domain.container != "numpy"}
     return box._to_domain([name if name in keys else spelled.get(name, name) for name in names])
 
 
@@ -341,10 +375,17 @@ class OtherModel(Reference):
 
 @reads_functions
 def _other_model(function: Any, domain: Domain) -> Reference | None:
+    if (owner := _model_of(function)) is None:
+        return None
+    return Opaque() if is_classifier(owner) else OtherModel(owner, domain)
+
+
+def _model_of(function: Any) -> Any:
+    """Return the estimator whose `predict` a function is, or None."""
     owner = getattr(function, "__self__", None)
     if not isinstance(owner, BaseEstimator) or getattr(function, "__name__", "") != "predict":
         return None
-    return Opaque() if is_classifier(owner) else OtherModel(owner, domain)
+    return owner
 
 
 def _not_comparable(subject: Subject, domain: Domain) -> str:

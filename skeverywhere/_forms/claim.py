@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -102,6 +102,7 @@ class Readout(NamedTuple):
     error: float  # From the rounding in preprocessing.
     # From points to inputs through the steps themselves, for a form that jumps at a threshold.
     exactly: Callable[[np.ndarray], np.ndarray] | None = None
+    of_rows: Callable[[Any], np.ndarray] | None = None  # The same from raw rows, of any dtype.
 
     def inputs(self, axis: int) -> np.ndarray:
         """Return the positions of the inputs that depend on an axis."""

@@ -92,6 +92,12 @@ def _boosted(function: BoostedFunction) -> Form:
 @reads("lightgbm", "Booster", "LGBMModel", "LGBMRegressor", "LGBMClassifier", "LGBMRanker")
 def _model(model: Any) -> Reading:
     booster = getattr(model, "booster_", model)
+    names = booster.feature_name()
+    is_named = names != [f"Column_{j}" for j in range(len(names))]
+    return _reading(model, booster)._replace(names=names if is_named else None)
+
+
+def _reading(model: Any, booster: Any) -> Reading:
     text = Text.of(booster)
     objective = text.head.get("objective", "custom")
     link, is_classifier = LINKS.get(objective), hasattr(model, "classes_")

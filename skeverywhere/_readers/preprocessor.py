@@ -84,10 +84,10 @@ def read(
             "offsets would allow a proof"
         )
 
-    def exactly(points: np.ndarray) -> np.ndarray:
-        return _coordinates(dense(transformed(transformers, to_rows(points))), inputs)
+    def of_rows(rows: Any) -> np.ndarray:
+        return _coordinates(dense(transformed(transformers, rows)), inputs)
 
-    return readout._replace(exactly=exactly)
+    return readout._replace(exactly=lambda points: of_rows(to_rows(points)), of_rows=of_rows)
 
 
 def _coordinates(table: Any, inputs: Domain | None) -> np.ndarray:

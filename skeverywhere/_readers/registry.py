@@ -27,6 +27,8 @@ class Reading(NamedTuple):
     on_sparse: Callable[[], Form] | None = None  # The form, if sparse rows give another.
     # Returns a copy of the model with the leaves or coefficients of a form of the same shape.
     rewritten: Callable[[Any], Any] | None = None
+    names: list[str] | None = None  # Of its columns, if it has them but no `feature_names_in_`.
+    splits_at_values: bool = False  # Whether thresholds are training values, and not between two.
 
 
 Reader = TypeVar("Reader", bound=Callable[[Any], Form | Reading])

@@ -29,7 +29,7 @@ from skeverywhere._core.digits import EPS
 from skeverywhere._readers.coding import Coding
 from skeverywhere._readers.trial_rows import N_CHECKS, TO_HIGH, TO_MISSING, TrialRows
 from skeverywhere._table.clamping import Clamping
-from skeverywhere._table.domain import Domain
+from skeverywhere._table.domain import NARROW, Domain
 from skeverywhere._table.frames import expendable
 from skeverywhere._table.storing import Storing
 from skeverywhere._table.values import is_missing
@@ -177,7 +177,7 @@ class Walk:
     def add_rounding(self, values: np.ndarray) -> None:
         """Count a few roundings of each value, as a share of its span, which later steps keep."""
         dtypes = set() if self.is_stored else {axis.dtype for axis in self.trials.domain.axes}
-        narrow = (float(np.finfo(dtype).eps) for dtype in dtypes & {"float16", "float32"})
+        narrow = (float(np.finfo(dtype).eps) for dtype in dtypes.intersection(NARROW))
         spans = self.trials.spans(values)
         offsets = abs(values[0, spans > 0]) / spans[spans > 0]
         self.error += 8 * max(narrow, default=EPS) * (1 + float(offsets.max(initial=0.0)))

@@ -64,8 +64,21 @@ def _model(model: Any) -> Reading:
             return Unread(TWO_BLANKS.format(missing))
         return _ensemble(model, learner, start, 0.0)
 
-    rewritten = partial(_with_leaves, model, form)
-    return reading._replace(form=form, steps=(coding,), on_sparse=on_sparse, rewritten=rewritten)
+    return reading._replace(
+        form=form,
+        steps=(coding,),
+        on_sparse=on_sparse if missing != 0 else None,
+        rewritten=partial(_with_leaves, model, form),
+        splits_at_values=True,
+    )
+
+
+@reads("xgboost", "Booster")
+def _booster(booster: Any) -> Reading:
+    raise TypeError(
+        "XGBoost's Booster predicts only on a DMatrix. Make an XGBRegressor or an XGBClassifier, "
+        "call its load_model(booster.save_raw()), and pass that."
+    )
 
 
 def _stored(model: Any) -> Record:

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -16,6 +16,7 @@ from skeverywhere._table.values import is_missing, listed, plain
 
 MOST_CODES = 10_000  # Whole numbers in a column that an encoder may take for categories.
 MISSING_SHARE = 0.1  # Of a sample, in each column that may be missing.
+NARROW = ("float16", "float32")  # Steps may compute in the precision of such a column.
 DATES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 BOOLEANS = (bool, np.bool_)
 
@@ -215,6 +216,11 @@ class Domain:
 
     axes: tuple[Axis, ...]
     container: str = "numpy"  # Or pandas, polars, pyarrow.
+    is_sparse: bool = field(default=False, compare=False)  # Whether a box's rows were.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a box needs `is_sparse`, and it stores that itself."""
+        return {"axes": self.axes, "container": self.container}
 
     @classmethod
     def of(cls, X: Any, *, with_codes: bool = False) -> Self:
@@ -249,7 +255,7 @@ class Domain:
         return type(self)(tuple(map(Axis.covering, self.axes, found)), self.container)
 
     def without_codes(self) -> Self:
-        return type(self)(tuple(a._replace(codes=None) for a in self.axes), self.container)
+        return replace(self, axes=tuple(a._replace(codes=None) for a in self.axes))
 
     @property
     def keys(self) -> list[Any]:

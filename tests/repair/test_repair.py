@@ -8,10 +8,14 @@ from itertools import product
 import cvxpy as cp
 import lightgbm as lgb
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost as xgb
 from scipy import sparse
+from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeRegressor
 
@@ -246,3 +250,16 @@ def test_mistakes_are_named():
     rows = sparse.csr_matrix(X.to_numpy())
     with pytest.raises(ValueError, match="zeros of a sparse matrix"):
         repair(extreme().fit(rows, TARGET), {"up": Increasing(0)}, rows)
+    with pytest.raises(ValueError, match="in the same order"):
+        repair(trees, up, X[X.columns[::-1]])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_line_on_one_hot_columns_may_lose_some_and_order_another(seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(rng.integers([12, 6, 2], size=(300, 3)), columns=["grade", "job", "sex"])
+    y = rng.normal(size=12)[X["grade"]] + X["sex"] + rng.normal(size=300)
+    model = make_pipeline(OneHotEncoder(), Ridge()).fit(X, y)
+    fixed = repair(model, {"up": Increasing("grade"), "fair": Indifferent(["job", "sex"])}, X)
+    nearest = IsotonicRegression().fit_transform(X["grade"], model.predict(X))
+    np.testing.assert_allclose(fixed.predict(X), nearest, atol=1e-4)

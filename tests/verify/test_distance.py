@@ -10,7 +10,7 @@ import xgboost as xgb
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LinearRegression, PoissonRegressor, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVR
 
 from skeverywhere import (
@@ -141,3 +141,11 @@ def test_a_verdict_out_of_time_has_the_truth_between_its_bounds():
 def test_a_time_limit_must_be_a_number(time_limit):
     with pytest.raises(ValueError, match="time_limit must be a number"):
         verify(LinearRegression().fit(X, y), Bounded(0), BOX, time_limit=time_limit)
+
+
+def test_whole_numbers_that_only_the_reference_encodes_are_a_set():
+    old, new = make_pipeline(OneHotEncoder(), Ridge()).fit(X, y), light().fit(X, y)
+    rows = np.array(list(product(range(4), repeat=3)), dtype=float)
+    exact = abs(new.predict(rows) - old.predict(rows)).max()
+    verdict = verify(new, Approximates(old.predict, exact + 1e-6), BOX, max_evaluations=200)
+    assert (verdict.status, verdict.bound) == ("proved", pytest.approx(exact))

@@ -1,15 +1,22 @@
 """Verdicts on other libraries' models, against brute force through their own predictions."""
 
+import pickle
 from itertools import product
 
 import lightgbm as lgb
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost as xgb
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import sparse
 from scipy.special import expit
 from sklearn import ensemble
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 from skeverywhere import Bounded, Box, Decreasing, Increasing, Indifferent, Slope, verify
@@ -131,3 +138,100 @@ def test_a_library_s_own_constraint_is_proved_for_a_classifier(make):
     kind = lgb.LGBMClassifier if make is light else xgb.XGBClassifier
     model = make(kind, monotone_constraints=(1, 0, 0, 0)).fit(PLAIN, PLAIN["income"] > PLAIN["sex"])
     assert verify(model, Increasing("income"), Box.from_rows(PLAIN)).status == "proved"
+
+
+def rising_and_falling(names):
+    """Return rows, and a model that rises in the first column and falls in the second."""
+    X = pd.DataFrame(np.random.default_rng(0).random((100, 2)), columns=names)
+    return X, light(monotone_constraints=[1, -1]).fit(X, X.to_numpy() @ [1, -1])
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m.booster_, lambda m: Pipeline([("none", "passthrough"), ("model", m)])]
+)
+def test_a_box_in_another_order_is_matched_by_name(wrap):
+    model = wrap(rising_and_falling(["up", "net debt"])[1])
+    box = Box({"net debt": (0, 1), "up": (0, 1)})
+    assert verify(model, Increasing("up"), box).status == "proved"
+    assert verify(model, Increasing("net debt"), box).status == "refuted"
+
+
+@pytest.mark.parametrize("names", [[1, 0], [1, 2]])
+def test_columns_may_be_named_by_numbers(names):
+    X, model = rising_and_falling(names)
+    verdicts = [verify(model, Increasing(name), Box.from_rows(X)) for name in names]
+    assert [verdict.status for verdict in verdicts] == ["proved", "refuted"]
+
+
+def test_a_booster_of_xgboost_is_refused_with_a_remedy_that_works():
+    model, X = fitted("xgboost of two")
+    booster, box = model.get_booster(), Box.from_rows(X)
+    with pytest.raises(TypeError, match="load_model"):
+        verify(booster, Increasing("income"), box)
+    model = xgb.XGBClassifier(n_jobs=1)
+    model.load_model(booster.save_raw())
+    assert verify(model, Indifferent("income", 99), box).status == "proved"
+
+
+def test_what_fails_only_on_sparse_rows_is_not_proved_of_their_box():
+    X = np.arange(4.0).repeat(20)[:, None]
+    rows = sparse.csr_matrix(X)
+    model = extreme(monotone_constraints=(1,)).fit(rows, np.where(X[:, 0], X[:, 0], 9))
+    assert np.diff(model.predict(rows)).min() < 0
+    box = pickle.loads(pickle.dumps(Box.from_rows(rows)))
+    verdict = verify(model, Increasing(0), box, max_evaluations=100)
+    assert verdict.status == "searched"
+    assert "missing=0" in verdict.reason
+    assert verify(model.set_params(missing=0), Increasing(0), box).status == "refuted"
+
+
+def lower_in_float64(column):
+    """Return the first of some columns whose last value a scaler puts higher in float32."""
+    for n in range(5, 200):
+        x = np.array(column(n), dtype=np.float32)[:, None]
+        steps = make_pipeline(SimpleImputer(strategy="median"), StandardScaler()).fit(x)
+        if np.float32(steps.transform(x.astype(float))[-1]) < steps.transform(x)[-1]:
+            return x[:, 0]
+    raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("dtype", "allowed"),
+    [("float32", None), ("int8", None), ("bool", None), ("float32", (0, 1)), ("float32", {0, 1})],
+)
+def test_a_step_that_only_float32_reaches_is_not_missed(dtype, allowed):
+    """XGBoost splits at the scaled 1 itself, and in float64 that 1 is scaled to a little less."""
+    sex = lower_in_float64(lambda n: [0] * n + [1] * 20)
+    X = pd.DataFrame({"sex": sex.astype(dtype), "other": np.float32(1)})
+    model = make_pipeline(StandardScaler(), extreme()).fit(X, 5 * sex)
+    assert np.ptp(model.predict(X)) > 1
+    box = Box.from_rows(X) if allowed is None else Box({"sex": allowed, "other": (1, 1)})
+    assert verify(model, Indifferent("sex", 1), box, max_evaluations=100).status != "proved"
+    X = X.astype(float)
+    assert (
+        verify(model.fit(X, 5 * sex), Indifferent("sex", 1), Box.from_rows(X)).status == "refuted"
+    )
+    assert (
+        verify(model, Indifferent("sex", 6), Box({"sex": {0, 1}, "other": (1, 1)})).status
+        == "proved"
+    )
+
+
+def test_an_imputed_value_that_only_float32_puts_beyond_a_split_is_not_missed():
+    X = lower_in_float64(lambda n: [0] * 4 + [1] * n + [2, np.nan])[:, None]
+    model = make_pipeline(SimpleImputer(strategy="median"), StandardScaler(), extreme())
+    model.fit(X, 5.0 * (X[:, 0] != 0))
+    rows = np.float32([[0], [0.5], [np.nan]])
+    assert np.ptp(model.predict(rows)) > 1
+    verdict = verify(model, Indifferent(0, 1), Box.from_rows(rows), max_evaluations=100)
+    assert verdict.status != "proved"
+
+
+@pytest.mark.parametrize("make", [light, extreme])
+def test_a_split_at_zero_is_read_behind_a_sparse_encoder(make):
+    parts = (OneHotEncoder(), ["code"]), ("passthrough", ["net debt"])
+    model = make_pipeline(make_column_transformer(*parts, sparse_threshold=1.0), make())
+    model.fit(PLAIN, PLAIN["net debt"].abs().clip(upper=1) + (PLAIN["net debt"] > 0))
+    span, box = np.ptp(model.predict(PLAIN)), Box.from_rows(PLAIN)
+    assert verify(model, Indifferent("net debt", span + 0.1), box).status == "proved"
+    assert verify(model, Increasing("net debt"), box).status == "refuted"

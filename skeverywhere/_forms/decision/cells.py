@@ -12,9 +12,7 @@ import numpy as np
 from skeverywhere._core.digits import EPS
 from skeverywhere._forms.claim import Readout, Unsupported
 from skeverywhere._forms.decision.nodes import Nodes
-from skeverywhere._table.domain import Axis, Domain
-
-NARROW = ("float16", "float32")  # Steps compute in the precision of such a column.
+from skeverywhere._table.domain import NARROW, Axis, Domain
 
 
 class Cells(NamedTuple):
@@ -52,6 +50,8 @@ class Columns:
     ) -> None:
         self.domain, self._blanks = domain, blanks
         self._error = max(readout.error for readout in readouts)
+        # One narrow column may narrow all that a scaler takes with it.
+        self._is_narrow = any(axis.dtype in NARROW for axis in domain.axes)
         # A constant input may count as one of any column.
         self.sources = np.concatenate([readout.sources for readout in readouts]).clip(min=0)
         self._moves = np.concatenate([readout.slopes != 0 for readout in readouts])
@@ -75,7 +75,6 @@ class Columns:
         else:
             first = last = np.array(axis.levels)
             inputs = known[: len(first)]
-            self._check_levels(axis, own, inputs, nodes, splits)
         if axis.missing:
             inputs = np.vstack([inputs, known[-1:], self._respelled(j, own, known[-1])])
         first, last = (np.r_[x, [np.nan] * (len(inputs) - len(x))] for x in (first, last))
@@ -121,21 +120,6 @@ class Columns:
         rows[:, readout.sources[own] == j] = readout.base[readout.inputs(j)] + others[0]
         return rows
 
-    def _check_levels(
-        self, axis: Axis, own: np.ndarray, inputs: np.ndarray, nodes: Nodes, splits: np.ndarray
-    ) -> None:
-        """Refuse levels that a scaler in single precision could put on either side of a split."""
-        if axis.dtype not in NARROW or self._error < 1e-7:
-            return
-        for i, x in zip(own, inputs.T, strict=True):
-            thresholds = np.sort(nodes.threshold[splits[nodes.feature[splits] == i]])
-            slack = self._error * np.ptp(x)
-            if np.subtract(*np.searchsorted(thresholds, [x + slack, x - slack])).any():
-                raise Unsupported(
-                    f"a value of column {axis.key!r} is within rounding of a threshold; float64 "
-                    "columns would allow a proof"
-                )
-
     def _of_interval(
         self, axis: Axis, own: np.ndarray, ends: np.ndarray, nodes: Nodes, splits: np.ndarray
     ) -> Cells:
@@ -144,8 +128,9 @@ class Columns:
         used = self._moves[own] & np.isin(own, nodes.feature[splits]) & (ends[0] != ends[1])
         for slot in np.flatnonzero(used).tolist():
             lines.setdefault((ends[0, slot], ends[1, slot]), []).append(slot)
+        error = self._error * self._is_narrow
         cuts = [
-            _Cuts.of(axis, line, self._thresholds(axis, own[slots], nodes, splits), self._error)
+            _Cuts.of(axis, line, self._thresholds(axis, own[slots], nodes, splits), error)
             for line, slots in lines.items()
         ]
         owners = np.arange(len(cuts)).repeat([len(each.before) for each in cuts])
@@ -191,7 +176,7 @@ class _Cuts(NamedTuple):
     @classmethod
     def of(cls, axis: Axis, ends: tuple[float, float], edges: np.ndarray, error: float) -> "_Cuts":
         (low, high), is_plain = sorted(ends), ends == (axis.low, axis.high)
-        slack = error * (high - low) * (axis.dtype in NARROW and not is_plain)
+        slack = error * (high - low) * (not is_plain)
         edges = edges[(low - slack <= edges) & (edges < high + slack)]
         inputs = np.append(edges, high + slack)
         if is_plain:
