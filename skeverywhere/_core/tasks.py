@@ -14,6 +14,7 @@ from skeverywhere._core.losses import logits, residual
 from skeverywhere._core.losses.base import CallableLoss, RowLoss
 from skeverywhere._core.probabilities import predict_proba
 from skeverywhere._core.rows import as_tensor, class_labels, numeric_targets
+from skeverywhere._table.columns import column_names, is_frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +101,12 @@ class Regression(Task):
     """Outputs are predictions in the target's units, or under a link their logs."""
 
     def check(self, y: Any, name: str = "y") -> np.ndarray:
+        given = tuple(column_names(y)) if is_frame(y) else self.names
+        if given != self.names and set(given) == set(self.names):
+            raise ValueError(
+                f"{name} has the columns {list(given)}. Put them in the order of the fit, which "
+                f"is {list(self.names)}."
+            )
         y = numeric_targets(y)
         self.loss.check_targets(y, name)
         if y.size != len(y) * self.n_outputs:

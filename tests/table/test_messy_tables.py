@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from skeverywhere import Boosting, Increasing, RequiredCases, Swap, verify
+from skeverywhere import Boosting, Increasing, RequiredCases, Swap, verify, violation_bound
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
 from tests.versions import READS_ANY_FRAME
 
@@ -228,3 +228,13 @@ def test_a_selector_sees_the_dtypes_that_the_user_gave():
     )
     model = Regressor(None, preprocessor=steps, constraints={"up": Increasing("pay")})
     assert model.fit(X, y).score(X, y) > 0.999
+
+
+def test_targets_in_another_order_are_refused():
+    X, Y = JOBS[["pay"]], pd.DataFrame({"low": pay, "high": pay + 9})
+    model, swapped = Regressor(1).fit(X, Y), Y[["high", "low"]]
+    assert violation_bound(model, X, Y.set_axis(["a", "b"], axis=1)).n_violated == 0
+    with pytest.raises(ValueError, match="order of the fit"):
+        violation_bound(model, X, swapped)
+    with pytest.raises(ValueError, match="order of the fit"):
+        Regressor(constraints={"case": RequiredCases(X[:1], swapped[:1], 1)}).fit(X, Y)
