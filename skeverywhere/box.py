@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 from skeverywhere._core.checks import check_count
 from skeverywhere._table.columns import Column, columns, position
 from skeverywhere._table.domain import NARROW, Axis, Domain
+from skeverywhere._table.labels import refuse_misspellings
 from skeverywhere._table.values import is_missing, listed, plain
 
 __all__ = ["Box"]
@@ -141,6 +142,10 @@ class Box:
     def _over(self, base: Domain) -> Domain:
         """Return another domain, with this box's values in the columns that it names."""
         named = self._by_position(base.keys)
+        # An encoder may ignore a misspelt label, and a proof would then be about no real row.
+        for j, axis in ({} if self._is_table else named).items():
+            if (known := base.axes[j].labels) and not base.axes[j].categories:
+                refuse_misspellings(axis.key, known, sorted({*axis.allowed} - {*known}, key=str))
         axes = (_stored_as(named[j], a) if j in named else a for j, a in enumerate(base.axes))
         return replace(base, axes=tuple(axes))
 
@@ -156,6 +161,11 @@ class Box:
         else:
             keys = list(map(plain, features))
             container = "pandas" if own.container == "numpy" else own.container
+        if self._is_table and 0 < len(keys) < len(own.axes) and set(keys) < set(own.keys):
+            raise ValueError(
+                f"The rows have columns that the estimator was not fitted on: "
+                f"{listed([key for key in own.keys if key not in keys])}. Leave them out."
+            )
         named = self._by_position(keys)
         if unnamed := [key for j, key in enumerate(keys) if j not in named]:
             raise ValueError(

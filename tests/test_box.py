@@ -1,4 +1,3 @@
-import datetime
 import pickle
 from decimal import Decimal
 
@@ -78,10 +77,7 @@ def test_a_frame_gives_its_ranges_categories_and_dtypes():
 @pytest.mark.parametrize(
     ("X", "message"),
     [
-        (pd.DataFrame({"t": pd.date_range("2020", periods=2)}), "dates"),
-        (pd.DataFrame({"t": pd.date_range("2020", periods=2, tz="UTC")}), "dates"),
-        (pl.DataFrame({"t": [datetime.date(2020, 1, 1)]}), "dates"),
-        ([[datetime.timedelta(1)]], "dates"),
+        (np.array([["2020-01-01"]], dtype="datetime64[ns]"), "dates"),
         ([[1.0], [np.inf]], "infinite"),
         ([[np.inf]], "infinite"),
         (np.array([[-np.inf, "a"]], dtype=object), "infinite"),

@@ -42,13 +42,12 @@ class Axis(NamedTuple):
     def of(cls, key: Any, column: Column, *, with_codes: bool = False) -> "Axis":
         """Return the range or the categories of a column."""
         values = column.values
-        _refuse_dates(key, {values.dtype.type})
+        _refuse_dates(key, values)
         if values.dtype.kind in "iuf":
             return cls._of_numbers(key, values, with_codes)
         distinct = column.distinct(key)
         known = [plain(value) for value in distinct if not is_missing(value)]
         kinds = set(map(type, known))
-        _refuse_dates(key, kinds)
         missing = len(known) < len(distinct)
         only_none = None in distinct and len(distinct) == len(known) + 1
         axis = cls(key, 0.0, 0.0, missing=missing, missing_is_none=only_none)
@@ -165,7 +164,7 @@ class Axis(NamedTuple):
     def coordinates(self, column: Column) -> np.ndarray:
         """Return NaN for a missing value, and −1 for a label that is not among `labels`."""
         values = column.values
-        _refuse_dates(self.key, {values.dtype.type})
+        _refuse_dates(self.key, values)
         if self.labels is None and values.dtype.kind in "biuf":
             return values.astype(np.float64)
         known = [value for value in column.distinct(self.key) if not is_missing(value)]
@@ -231,7 +230,7 @@ class Domain:
 
     @classmethod
     def of_some(cls, X: Any, positions: Container[int]) -> Self:
-        """Return a domain that knows only these columns, and not those that hold dates."""
+        """Return a domain that knows only these columns, as far as they can be read."""
         axes = []
         for j, (key, column) in enumerate(condensed_columns(X)):
             axes.append(Axis(key, 0.0, 0.0, dtype="null"))
@@ -343,9 +342,9 @@ def _codes(numbers: np.ndarray) -> tuple[float, ...] | None:
     return tuple(codes.astype(float).tolist())
 
 
-def _refuse_dates(key: Any, kinds: set[type]) -> None:
-    if any(issubclass(kind, DATES) for kind in kinds):
+def _refuse_dates(key: Any, values: np.ndarray) -> None:
+    if values.dtype.kind in "mM":
         raise ValueError(
-            f"Column {key!r} holds dates or times, which a domain cannot. Convert them to numbers, "
-            "such as days since a start."
+            f"Column {key!r} holds dates or times, which a domain takes only in a frame. Pass one, "
+            "or convert them to numbers, such as days since a start."
         )

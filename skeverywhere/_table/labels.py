@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from skeverywhere._table.columns import distinct_values
-from skeverywhere._table.domain import Axis, Domain
+from skeverywhere._table.domain import DATES, Axis, Domain
 from skeverywhere._table.values import is_missing, listed, plain
 
 MOST_CODES_AS_TEXT = 20  # More than a scale or a list of zones has.
@@ -27,7 +27,7 @@ MEASURE = re.compile(rf"[-+−]?{_NUMBER} ?([^\d\s]+\d?)")  # Its group is the u
 
 
 def check_labels(axis: Axis, *, is_named: bool = False) -> None:
-    """Refuse a training column of numbers or dates as text, or with two spellings of a label.
+    """Refuse a training column of dates, of numbers as text, or with two spellings of a label.
 
     A categorical dtype says that its values are labels. So does an encoder that `is_named` for it.
     """
@@ -59,12 +59,12 @@ def new_labels(domain: Domain, X: Any, positions: Iterable[int]) -> str:
         known = dict.fromkeys(axis.categories or axis.labels)
         new = [plain(v) for v in column.distinct(axis.key) if not (is_missing(v) or v in known)]
         if new := sorted(new, key=str):
-            _refuse_misspellings(axis.key, known, new)
+            refuse_misspellings(axis.key, known, new)
             found.append(f"{listed(new, 5)} in column {axis.key!r}")
     return "; ".join(found)
 
 
-def _refuse_misspellings(key: Any, known: Collection[Any], new: Iterable[Any]) -> None:
+def refuse_misspellings(key: Any, known: Collection[Any], new: Iterable[Any]) -> None:
     spellings = {_folded(label): label for label in known}
     kinds = {isinstance(label, str) for label in known}
     for label in new:
@@ -81,6 +81,11 @@ def _refuse_misspellings(key: Any, known: Collection[Any], new: Iterable[Any]) -
 
 
 def _refuse_quantities(key: Any, labels: Collection[Any]) -> None:
+    if any(isinstance(label, DATES) for label in labels):
+        raise ValueError(
+            f"Column {key!r} holds dates or times, and each would become a label of its own. "
+            "Convert them to numbers, such as days since a start, or drop the column."
+        )
     texts = {label: _folded(label) for label in labels}
     is_short = len(texts) <= MOST_CODES_AS_TEXT
     if is_short and all(isinstance(label, str) and label.strip().isdigit() for label in labels):

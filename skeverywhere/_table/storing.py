@@ -21,7 +21,7 @@ from skeverywhere._table.columns import (
     container_of,
     is_frame,
 )
-from skeverywhere._table.domain import Axis, Domain
+from skeverywhere._table.domain import DATES, Axis, Domain
 from skeverywhere._table.frames import table, with_columns
 
 
@@ -82,7 +82,8 @@ def _stored(axis: Axis, column: Column) -> Column:
     """Return the column itself, unless the axis stores it in another way."""
     values, gaps = column.values, column.gaps()
     if axis.has_labels or axis.dtype == "bool":
-        if not gaps.any():
+        # A type of dates has only one missing value.
+        if not gaps.any() or (axis.dtype != "object" and isinstance(axis.allowed[0], DATES)):
             return column
         stored = axis.column(np.where(gaps, axis.gap, values.astype(object)))
         # scikit-learn's encoders refuse pandas' NA.

@@ -8,11 +8,27 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from skeverywhere import Boosting, Increasing, RequiredCases, Swap, verify, violation_bound
+from skeverywhere import (
+    Boosting,
+    Box,
+    Decreasing,
+    Increasing,
+    Indifferent,
+    RequiredCases,
+    Swap,
+    audit,
+    repair,
+    verify,
+    violation_bound,
+)
 from skeverywhere import PointwiseConstrainedRegressor as Regressor
+from skeverywhere.inspection import contributions
 from tests.versions import READS_ANY_FRAME
 
 N = 120
@@ -238,3 +254,50 @@ def test_targets_in_another_order_are_refused():
         violation_bound(model, X, swapped)
     with pytest.raises(ValueError, match="order of the fit"):
         Regressor(constraints={"case": RequiredCases(X[:1], swapped[:1], 1)}).fit(X, Y)
+
+
+WHEN = pd.Series(pd.date_range("2020", periods=N, freq="5h", tz="Asia/Tokyo")).mask(pay > 8)
+DATED = {
+    "zoned": JOBS.assign(when=WHEN),
+    "days": JOBS.assign(when=WHEN.dt.date),
+    "durations": JOBS.assign(when=WHEN - WHEN.min()),
+}
+if READS_ANY_FRAME:
+    DATED["polars"] = pl.from_pandas(DATED["zoned"])
+
+
+@pytest.mark.parametrize("X", DATED.values(), ids=DATED)
+def test_dates_that_the_steps_drop_block_no_job(X):
+    model, box = make_pipeline(clone(ENCODING), LinearRegression()).fit(X, y), Box.from_rows(X)
+    assert box.contains(X).all()
+    assert box.sample(20, 0)["when"].dtype == X["when"].dtype
+    assert verify(model, Increasing("pay"), box, max_evaluations=100).status == "proved"
+    fixed = repair(model, {"down": Decreasing("pay")}, X)
+    assert np.ptp(fixed.predict(X)[k == 0]) < 1e-6
+
+    options = READERS["encoder and requirement"]
+    fitted = spline(X, **options)
+    assert fitted.certificate_.verdicts["up"].status == "proved"
+    assert_allclose(fitted.predict(X), spline(JOBS, **options).predict(JOBS))
+    assert_allclose(np.asarray(contributions(fitted, X).sum(axis=1)), fitted.predict(X))
+    with pytest.raises(ValueError, match="'when' holds dates or times"):
+        spline(X)
+
+
+def test_dates_reach_a_step_in_their_own_time_zone():
+    X = DATED["zoned"].dropna()
+    hour = FunctionTransformer(lambda rows: rows.when.dt.hour.to_frame())
+    model = make_pipeline(hour, LinearRegression()).fit(X, X.when.dt.hour)
+    verdict = verify(model, Indifferent("when"), Box.from_rows(X), max_evaluations=1000)
+    assert verdict.status == "refuted"
+    assert verdict.rows.when.dtype == X.when.dtype
+    assert verdict.worst == pytest.approx(np.ptp(verdict.rows.when.dt.hour))
+
+
+def test_a_box_that_does_not_suit_the_model_says_why():
+    model = make_pipeline(clone(ENCODING), LinearRegression()).fit(JOBS, y)
+    asked = {"fair": Indifferent("job")}
+    with pytest.raises(ValueError, match="'ab', which the training rows spell 'Ab'"):
+        audit(model, JOBS, constraints=asked, domain=Box({"job": {"ab", "cd"}}))
+    with pytest.raises(ValueError, match="not fitted on: 'target'"):
+        audit(model, JOBS.assign(target=y), constraints=asked)
