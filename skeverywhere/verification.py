@@ -333,10 +333,11 @@ def _laid_out(estimator: Any, box: Box | None, reading: Reading | None) -> Domai
     names = getattr(first, "feature_names_in_", None)
     if names is None and reading and not transformers and box._domain.container != "numpy":
         names = reading.names
-    if names is None:
+    keys = box._domain.keys
+    # Older versions of LightGBM make up such names for the columns of an array.
+    if names is None or all(n == f"Column_{j}" and n not in keys for j, n in enumerate(names)):
         return box._to_domain(getattr(estimator, "n_features_in_", None))
     # LightGBM and XGBoost make text of every name, and LightGBM has underscores for spaces.
-    keys = box._domain.keys
     spelled = {str(key).replace(" ", "_"): key for key in keys if box._domain.container != "numpy"}
     return box._to_domain([name if name in keys else spelled.get(name, name) for name in names])
 
