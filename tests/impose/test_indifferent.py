@@ -33,7 +33,7 @@ X = pd.DataFrame(
     {
         "income": rng.uniform(0, 1, 300),
         "age": np.where(rng.random(300) < 0.1, np.nan, rng.uniform(20, 60, 300)),
-        "group": rng.choice(np.array(["a", "b", "c", None]), 300),
+        "group": rng.choice(np.array(["a", "b", "c", np.nan], dtype=object), 300),
     }
 )
 y = 2 * X["income"] + np.sin(X["age"] / 6).fillna(2) + X["group"].map({"a": 1, "b": -1}).fillna(0)
