@@ -50,6 +50,10 @@ SPARSE_ROWS = (
     "XGBoost takes the zeros of a sparse matrix for missing values, and a proof is about dense "
     "rows; set_params(missing=0) makes it read both alike, which would allow one"
 )
+ON_A_ROW = (
+    "This came from the estimator, on a row of the domain. Box.from_rows(X) keeps the dtypes of X, "
+    "and a column of integer codes needs a set, since an interval holds fractions."
+)
 
 
 def verify(
@@ -182,14 +186,7 @@ def outputs_of(estimator: Any, requirement: Any, box: Box | None) -> Outputs:
         _, result, rows = unwrap(estimator, domain.rows(points))
         return result.outputs(rows)
 
-    try:
-        first = call(domain.low[None])
-    except Exception as error:
-        error.add_note(
-            f"This came from {method} on a row of the domain. Box.from_rows(X) keeps the dtypes of "
-            "X, and a column of integer codes needs a set, since an interval holds fractions."
-        )
-        raise
+    first = call(domain.low[None])
     if first.dtype.kind not in "biuf":
         raise TypeError(f"{method} must return numbers; got dtype {first.dtype}.")
     response = Response(first.shape[1], IDENTITY, labels)
@@ -260,7 +257,14 @@ def _as_read(
 
 
 def _on_points(method: Callable[[Any], Any], domain: Domain) -> Evaluate:
-    return lambda points: np.asarray(method(domain.rows(points))).reshape(len(points), -1)
+    def evaluate(points: np.ndarray) -> np.ndarray:
+        try:
+            return np.asarray(method(domain.rows(points))).reshape(len(points), -1)
+        except Exception as error:
+            error.add_note(ON_A_ROW)
+            raise
+
+    return evaluate
 
 
 def _log(probabilities: np.ndarray) -> np.ndarray:

@@ -301,3 +301,6 @@ def test_a_box_that_does_not_suit_the_model_says_why():
         audit(model, JOBS, constraints=asked, domain=Box({"job": {"ab", "cd"}}))
     with pytest.raises(ValueError, match="not fitted on: 'target'"):
         audit(model, JOBS.assign(target=y), constraints=asked)
+    coded = make_pipeline(OneHotEncoder(), LinearRegression()).fit(k[:, None], y)
+    with pytest.raises(ValueError, match="integer codes needs a set"):
+        verify(coded, Increasing(0), Box({0: (0, 2)}))
