@@ -23,6 +23,7 @@ from skeverywhere._forms.claim import Attempt
 from skeverywhere._forms.distance import Prediction, is_comparable, prove_distance
 from skeverywhere._readers.agreement import agrees, precision_matters
 from skeverywhere._readers.categories import with_sets
+from skeverywhere._readers.origins import refuse_unknown_labels
 from skeverywhere._readers.registry import Reading
 from skeverywhere._readers.steps import transformed
 from skeverywhere._table.domain import Domain
@@ -125,6 +126,8 @@ def verify(
         budget = check_count("max_evaluations", max_evaluations, minimum=100)
     probes = constraint._probes(outputs.domain, outputs.response)
     subject = _subject(estimator, outputs)
+    if domain is not None and not (domain._is_table or isinstance(subject.form, Unread)):
+        refuse_unknown_labels(_all_steps(estimator, outputs.reading), outputs.domain)
     if not probes and isinstance(subject.form, Unread) and not is_constrained(estimator):
         reason = f"The domain leaves {constraint!r} nothing to compare. {subject.form.reason}"
         return Verdict("searched", None, np.nan, 1, reason)

@@ -36,6 +36,7 @@ class Coding:
     convert: Callable[[Any], np.ndarray] = as_numbers
     discrete: tuple[int, ...] = ()  # The inputs that are taken for categories.
     is_literal: bool = False  # Whether None may differ from NaN in those.
+    encoder: Any = None  # The step of scikit-learn's that `convert` runs, if there is one.
 
     def transform(self, X: Any) -> np.ndarray:
         inputs = self.convert(X)

@@ -12,12 +12,14 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import _safe_indexing
 
+from skeverywhere._readers.coding import Coding
 from skeverywhere._readers.steps import ENCODERS, SELECTORS
 from skeverywhere._table.columns import Column
 from skeverywhere._table.domain import Domain
 from skeverywhere._table.frames import table
+from skeverywhere._table.labels import refuse_misspellings
 from skeverywhere._table.storing import Storing
-from skeverywhere._table.values import is_missing
+from skeverywhere._table.values import is_missing, listed, plain
 
 Origins = Mapping[int, int]  # For each column that still holds a raw column's values, which.
 Learned = dict[int, list[np.ndarray]]  # By raw column, the categories of each of its encoders.
@@ -31,6 +33,8 @@ def follow(steps: Sequence[Any], origins: Origins, learned: Learned) -> Origins:
                 pass
             case FrozenEstimator():
                 origins = follow([step.estimator], origins, learned)
+            case Coding():
+                origins = follow([step.encoder], origins, learned)
             case Pipeline():
                 origins = follow([inner for _, inner in step.steps], origins, learned)
             case ColumnTransformer():
@@ -46,6 +50,22 @@ def follow(steps: Sequence[Any], origins: Origins, learned: Learned) -> Origins:
                     learned.setdefault(j, []).append(step.categories_[i])
                 origins = {}
     return origins
+
+
+def refuse_unknown_labels(steps: Sequence[Any], domain: Domain) -> None:
+    """Keep a proof from being about labels that no row has, and that an encoder ignores."""
+    learned: Learned = {}
+    follow(steps, {j: j for j in range(len(domain.axes))}, learned)
+    for j, parts in learned.items():
+        axis = domain.axes[j]
+        known = [plain(value) for part in parts for value in part if not is_missing(value)]
+        if known and axis.labels:
+            refuse_misspellings(axis.key, known, sorted({*axis.labels} - {*known}, key=str))
+            if not {*axis.labels} & {*known}:
+                raise ValueError(
+                    f"The box allows {listed(axis.labels)} in column {axis.key!r}, and the "
+                    f"estimator was fitted on none of those. It knows {listed(known)}."
+                )
 
 
 def _side_by_side(step: ColumnTransformer, origins: Origins, learned: Learned) -> Origins:

@@ -85,7 +85,8 @@ def _histogram_boosting(model: Any) -> Reading:
     for predictors in model._predictors:
         trees += [_predictor(each, k, order) for k, each in enumerate(predictors)]
     convert = as_numbers if model._preprocessor is None else partial(_encoded, model, order)
-    coding = Coding(convert, tuple(np.flatnonzero(is_label).tolist()), is_literal=True)
+    discrete = tuple(np.flatnonzero(is_label).tolist())
+    coding = Coding(convert, discrete, is_literal=True, encoder=model._preprocessor)
     form = TreeEnsemble(trees, n_inputs, len(start))
 
     def rewritten(new: TreeEnsemble) -> Any:

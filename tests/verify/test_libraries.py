@@ -235,3 +235,31 @@ def test_a_split_at_zero_is_read_behind_a_sparse_encoder(make):
     span, box = np.ptp(model.predict(PLAIN)), Box.from_rows(PLAIN)
     assert verify(model, Indifferent("net debt", span + 0.1), box).status == "proved"
     assert verify(model, Increasing("net debt"), box).status == "refuted"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        histogram(),
+        make_pipeline(OneHotEncoder(handle_unknown="ignore"), DecisionTreeRegressor()),
+    ],
+)
+def test_a_written_box_must_have_labels_that_the_model_knows(model):
+    X = pd.DataFrame({"sex": ["f", "m"] * 50}, dtype="category")
+    model.fit(X, [5, 0] * 50)
+
+    def status(labels):
+        return verify(model, Indifferent("sex", 0.1), Box({"sex": labels})).status
+
+    assert status({"f", "m"}) == status({"f", "m", "new"}) == "refuted"
+    with pytest.raises(ValueError, match="has 'F', which the training rows spell 'f'"):
+        status({"F", "M"})
+    with pytest.raises(ValueError, match=r"fitted on none of those\. It knows 'f', 'm'"):
+        status({"female", "male"})
+
+
+@pytest.mark.parametrize("model", [light(), extreme(enable_categorical=True)])
+def test_a_model_that_needs_categorical_dtypes_is_sent_to_from_rows(model):
+    model.fit(pd.DataFrame({"sex": ["f", "m"] * 50}, dtype="category"), [5, 0] * 50)
+    with pytest.raises(ValueError, match=r"Box\.from_rows"):
+        verify(model, Indifferent("sex"), Box({"sex": {"f", "m"}}))
