@@ -174,7 +174,8 @@ def test_a_model_opens_without_the_library_of_its_training_rows(monkeypatch):
     ).fit(X, np.sin(2.5 * X["load"]))
     stored, rows, expected = pickle.dumps(model), X.to_numpy(), model.predict(X)
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "pandas", None)
+        patch.delitem(sys.modules, "pandas")  # scikit-learn 1.6 takes a None there for pandas.
+        patch.setattr(sys, "path", [])
         loaded = pickle.loads(stored)
         again = pickle.dumps(loaded)
         with pytest.warns(UserWarning, match="feature names"):
