@@ -188,8 +188,8 @@ WIDENED_VERDICTS = {
 
 @pytest.mark.parametrize(("seed", "verdict"), VERDICTS.items())
 def test_problems_from_the_campaign(seed, verdict):
-    # On some CPUs Clarabel itself stops short of problem 262.
-    assert judge(random_case(seed)) in (verdict, f"{verdict}, unconfirmed" * (seed == 262))
+    # On some CPUs Clarabel itself stops short of these two. A false claim still fails.
+    assert judge(random_case(seed)) in (verdict, f"{verdict}, unconfirmed" * (seed in (199, 262)))
 
 
 @pytest.mark.parametrize(("seed", "verdict"), WIDENED_VERDICTS.items())
