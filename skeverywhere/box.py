@@ -145,7 +145,7 @@ class Box:
         # An encoder may ignore a misspelt label, and a proof would then be about no real row.
         for j, axis in ({} if self._is_table else named).items():
             if (known := base.axes[j].labels) and not base.axes[j].categories:
-                refuse_misspellings(axis.key, known, sorted({*axis.allowed} - {*known}, key=str))
+                refuse_misspellings(axis.key, known, axis.allowed)
         axes = (_stored_as(named[j], a) if j in named else a for j, a in enumerate(base.axes))
         return replace(base, axes=tuple(axes))
 

@@ -26,6 +26,7 @@ def _libraries(user_api: str) -> list[LibController]:
 
 
 def _limit(user_api: str, stack: ExitStack) -> None:
+    # The controller's own `limit` would describe every library anew, several times in each fit.
     for library in _libraries(user_api):
         stack.callback(library.set_num_threads, library.get_num_threads())
         library.set_num_threads(1)

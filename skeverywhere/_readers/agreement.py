@@ -42,7 +42,7 @@ def precision_matters(form: Form, domain: Domain, readout: Readout, splits_at_va
     a narrow column. A split at a training value shows the precision of the fit, whatever the domain
     says: in that precision the value is never below its split.
     """
-    is_narrow = any(axis.dtype in NARROW for axis in domain.axes)
+    is_narrow = domain.is_narrow
     if not (is_narrow or splits_at_values) or not (edges := form.edges()):
         return False
     assert readout.exactly is not None and readout.of_rows is not None

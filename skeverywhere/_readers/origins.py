@@ -60,7 +60,7 @@ def refuse_unknown_labels(steps: Sequence[Any], domain: Domain) -> None:
         axis = domain.axes[j]
         known = [plain(value) for part in parts for value in part if not is_missing(value)]
         if known and axis.labels:
-            refuse_misspellings(axis.key, known, sorted({*axis.labels} - {*known}, key=str))
+            refuse_misspellings(axis.key, known, axis.labels)
             if not {*axis.labels} & {*known}:
                 raise ValueError(
                     f"The box allows {listed(axis.labels)} in column {axis.key!r}, and the "

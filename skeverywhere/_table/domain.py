@@ -257,6 +257,11 @@ class Domain:
         return replace(self, axes=tuple(a._replace(codes=None) for a in self.axes))
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether steps may compute in float32 or less. One such column narrows its neighbours."""
+        return any(axis.dtype in NARROW for axis in self.axes)
+
+    @property
     def keys(self) -> list[Any]:
         return [axis.key for axis in self.axes]
 

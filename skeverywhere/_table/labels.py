@@ -64,10 +64,10 @@ def new_labels(domain: Domain, X: Any, positions: Iterable[int]) -> str:
     return "; ".join(found)
 
 
-def refuse_misspellings(key: Any, known: Collection[Any], new: Iterable[Any]) -> None:
+def refuse_misspellings(key: Any, known: Collection[Any], labels: Iterable[Any]) -> None:
     spellings = {_folded(label): label for label in known}
     kinds = {isinstance(label, str) for label in known}
-    for label in new:
+    for label in sorted({*labels} - {*known}, key=str):
         if isinstance(label, str) not in kinds:
             raise ValueError(
                 f"Column {key!r} has {label!r}, of type {type(label).__name__}, but in training it "

@@ -18,7 +18,7 @@ from skeverywhere._forms.formula.taylor import basis_of
 from skeverywhere._forms.single_line import SingleLine
 from skeverywhere._readers.formula import trace
 from skeverywhere._readers.preprocessor import read
-from skeverywhere._table.domain import NARROW, Domain
+from skeverywhere._table.domain import Domain
 from skeverywhere._verify.evaluations import Evaluations
 from skeverywhere._verify.probes.base import Subject
 from skeverywhere._verify.references import Distance, Opaque, Reference, reads_functions
@@ -100,7 +100,7 @@ def _traced(function: Any, domain: Domain) -> Reference | None:
 
 def _as_computed(form: Form, domain: Domain) -> Form:
     """scikit-learn computes a line in float32 if its coefficients and rows are that narrow."""
-    if type(form) is not Line or not any(a.dtype in NARROW for a in domain.axes):
+    if type(form) is not Line or not domain.is_narrow:
         return form
     is_single = (form.coef.astype(np.float32) == form.coef).all()
     return SingleLine(form.coef, form.intercept) if is_single else form

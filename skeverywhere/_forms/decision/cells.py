@@ -12,7 +12,7 @@ import numpy as np
 from skeverywhere._core.digits import EPS
 from skeverywhere._forms.claim import Readout, Unsupported
 from skeverywhere._forms.decision.nodes import Nodes
-from skeverywhere._table.domain import NARROW, Axis, Domain
+from skeverywhere._table.domain import Axis, Domain
 
 
 class Cells(NamedTuple):
@@ -50,8 +50,6 @@ class Columns:
     ) -> None:
         self.domain, self._blanks = domain, blanks
         self._error = max(readout.error for readout in readouts)
-        # One narrow column may narrow all that a scaler takes with it.
-        self._is_narrow = any(axis.dtype in NARROW for axis in domain.axes)
         # A constant input may count as one of any column.
         self.sources = np.concatenate([readout.sources for readout in readouts]).clip(min=0)
         self._moves = np.concatenate([readout.slopes != 0 for readout in readouts])
@@ -128,7 +126,7 @@ class Columns:
         used = self._moves[own] & np.isin(own, nodes.feature[splits]) & (ends[0] != ends[1])
         for slot in np.flatnonzero(used).tolist():
             lines.setdefault((ends[0, slot], ends[1, slot]), []).append(slot)
-        error = self._error * self._is_narrow
+        error = self._error * self.domain.is_narrow
         cuts = [
             _Cuts.of(axis, line, self._thresholds(axis, own[slots], nodes, splits), error)
             for line, slots in lines.items()

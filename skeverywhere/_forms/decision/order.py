@@ -18,7 +18,7 @@ def neighbours(
 
     `with_missing` lets the column go on from its last value to each missing one.
     """
-    splits = nodes.splits[columns.sources[nodes.feature[nodes.splits]] == axis]
+    splits = columns.splits(axis, nodes)
     batches = nodes.roots[nodes.tree[splits]] // BATCH
     for batch in np.unique(batches):
         yield _neighbours(nodes, columns, axis, splits[batches == batch], with_missing)
