@@ -73,7 +73,8 @@ def repair(
     Raises
     ------
     InfeasibleToleranceError
-        If the constraints conflict. Its `constraints` names them.
+        If the constraints conflict. Its `constraints` names them. For trees, that is among the
+        repairs that keep each tree in order by itself.
 
     Examples
     --------

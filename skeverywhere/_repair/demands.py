@@ -115,6 +115,8 @@ class Swapping(Demand):
 
     def inequalities(self, unknowns: Unknowns, *, bare: bool = False) -> Inequalities:
         """While the worst pair is far beyond the limit, the cuts need to be met only roughly."""
+        if bare and self._is_flat and self._claim.limit:  # No effect at all is more than it asks.
+            return Inequalities.joined([unknowns.none(), *self._parts[:-1]])
         found = super().inequalities(unknowns, bare=bare)
         rough = ROUGHNESS * self._excess * (found.sizes > 0) * (not bare)
         return found._replace(sizes=np.maximum(found.sizes, rough))

@@ -263,3 +263,15 @@ def test_a_line_on_one_hot_columns_may_lose_some_and_order_another(seed):
     fixed = repair(model, {"up": Increasing("grade"), "fair": Indifferent(["job", "sex"])}, X)
     nearest = IsotonicRegression().fit_transform(X["grade"], model.predict(X))
     np.testing.assert_allclose(fixed.predict(X), nearest, atol=1e-4)
+
+
+def test_a_conflict_never_rests_on_removing_a_column_that_may_have_an_effect(monkeypatch):
+    X = pd.DataFrame({"sex": [0.0, 1.0] * 10, "wed": [0.0, 0.0, 1.0, 1.0] * 5})
+    model, pair = LinearRegression().fit(X, 2 * X["sex"] + 40 * X["wed"]), X[:2]
+    wanted = {"same": Indifferent(["sex", "wed"], 0.5), "pair": RequiredCases(pair, [5, 5.3], 0.05)}
+    np.testing.assert_allclose(repair(model, wanted, X).predict(pair), [5, 5.3], atol=0.05)
+    # As where the proof stays open, and the repair falls back on no effect at all.
+    monkeypatch.setattr("skeverywhere._repair.demands.Swapping._cut", lambda *_: False)
+    with pytest.raises(ValueError, match="too little room for a proof") as caught:
+        repair(model, wanted, X)
+    assert not isinstance(caught.value, InfeasibleToleranceError)
